@@ -1,0 +1,32 @@
+"""Benchmark PyTorch operators on the inputs that real models use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Bound now, so that a later import of the module of the same name cannot hide the function.
+from shapelog.construct_input import construct_input
+from shapelog.errors import ShapeLogError
+from shapelog.version import __version__
+
+if TYPE_CHECKING:
+    from shapelog.logs import load, open_logs
+    from shapelog.record import ShapeLog
+
+__all__ = ["ShapeLog", "ShapeLogError", "__version__", "construct_input", "load", "open_logs"]
+
+# Imported on first use: `import shapelog` must not pay for torch, pandas or pyarrow.
+_LAZY = {
+    "ShapeLog": "shapelog.record",
+    "load": "shapelog.logs",
+    "open_logs": "shapelog.logs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'shapelog' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from shapelog.cli import main
+
+main()

@@ -1,0 +1,2 @@
+def construct_input() -> None:
+    raise NotImplementedError

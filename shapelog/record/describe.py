@@ -1,0 +1,119 @@
+"""Live arguments as signature values. This runs once per signature."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shapelog import torch_private
+from shapelog.signature import Opaque, Summary, Symbol, TensorSpec, Value, enum_symbol, short_dtype
+from shapelog.torch_private import OpOverload, Parameter
+
+_SYMBOL_KINDS = {
+    torch.dtype: "dtype",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+    torch.qscheme: "qscheme",
+}
+# What these ops find in `self` is about to be overwritten, and is often uninitialised memory.
+_OVERWRITE_SELF = {"copy_", "fill_", "zero_", "random_", "bernoulli_", "resize_", "set_"}
+
+
+def op_name(op: Any) -> str:
+    return str(op) if isinstance(op, OpOverload) else f"{op.namespace}.{op.name()}"
+
+
+def tensor_spec(tensor: torch.Tensor) -> TensorSpec:
+    dtype, device = short_dtype(str(tensor.dtype)), tensor.device.type
+    if tensor.is_nested and tensor.layout == torch.strided:
+        longest = map(max, zip(*torch_private.nested_shapes(tensor), strict=True))
+        return TensorSpec((tensor.size(0), *longest), dtype, None, device, layout="nested")
+    shape = tuple(size if isinstance(size, int) else 0 for size in tensor.shape)
+    if tensor.layout == torch.strided:
+        strides = tuple(stride if isinstance(stride, int) else 0 for stride in tensor.stride())
+        offset = int(tensor.storage_offset()) * tensor.itemsize % 16
+        return TensorSpec(shape, dtype, strides, device, offset)
+    layout = str(tensor.layout).removeprefix("torch.")
+    sparsity = None
+    if layout.startswith("sparse"):
+        sparsity = torch_private.stored_entries(tensor), tensor.dense_dim()
+    return TensorSpec(shape, dtype, None, device, layout=layout, sparsity=sparsity)
+
+
+def describe(value: Any, on_tensor: Callable[[torch.Tensor], Value] = tensor_spec) -> Value:
+    if isinstance(value, torch.Tensor):
+        return on_tensor(value)
+    if isinstance(value, list | tuple):
+        return tuple(describe(item, on_tensor) for item in value)
+    if value is None or type(value) in (bool, int, float, complex, str):
+        return value
+    if isinstance(value, torch.device):
+        return Symbol("device", value.type)
+    if type(value) in _SYMBOL_KINDS:
+        return Symbol(_SYMBOL_KINDS[type(value)], str(value).removeprefix("torch."))
+    return Opaque(type(value).__name__)
+
+
+def default_value(parameter: Parameter) -> Value:
+    if type(parameter.default) is int:  # a schema gives its enum defaults as numbers
+        return enum_symbol(parameter.type, parameter.default) or parameter.default
+    return describe(parameter.default)
+
+
+def describe_inputs(
+    op: Any,
+    args: tuple,
+    kwargs: dict[str, Any],
+    summarise: Callable[[torch.Tensor], Summary | None] | None = None,
+) -> tuple[tuple[str, Value], ...]:
+    """Every argument by its schema name, with defaults filled in."""
+    parameters = _parameters(op, args, kwargs)
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    overwrites_self = op_name(op).split(".")[1] in _OVERWRITE_SELF
+    seen: dict[int, tuple[int, TensorSpec]] = {}
+    position = -1
+
+    def on_tensor(tensor: torch.Tensor) -> TensorSpec:
+        nonlocal position
+        position += 1
+        if id(tensor) in seen:
+            first, spec = seen[id(tensor)]
+            return replace(spec, same_as=first)
+        spec = replace(tensor_spec(tensor), summary=summarise(tensor) if summarise and read else None)
+        seen[id(tensor)] = position, spec
+        return spec
+
+    inputs = []
+    for parameter in parameters:
+        name = parameter.name
+        read = not (parameter.written and (parameter.keyword_only or overwrites_self))
+        value = describe(given[name], on_tensor) if name in given else default_value(parameter)
+        inputs.append((name, value))
+    return tuple(inputs)
+
+
+def _parameters(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Parameter, ...]:
+    if isinstance(op, OpOverload):
+        return torch_private.parameters(op)
+    # A higher-order op has no schema, but its `__call__` names its arguments.
+    declared = inspect.signature(op.__call__).parameters.values()
+    names = [p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD][: len(args)]
+    names += [f"arg{index}" for index in range(len(names), len(args))]
+    return tuple(Parameter(name, "Any", True, None, False, False) for name in (*names, *kwargs))
+
+
+def describe_outputs(result: Any) -> tuple[Value, ...]:
+    """A number that an op returns is data, so only its type is kept."""
+
+    def output(value: Any) -> Value:
+        if isinstance(value, list | tuple):
+            return tuple(map(output, value))
+        if isinstance(value, torch.Tensor):
+            return tensor_spec(value)
+        return None if value is None else Opaque(type(value).__name__)
+
+    if result is None:
+        return ()
+    return tuple(map(output, result)) if isinstance(result, tuple) else (output(result),)

@@ -1,0 +1,73 @@
+"""`ShapeLog`: the recorder as users meet it."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from shapelog import torch_private
+from shapelog.ops import op_matcher
+from shapelog.record.provenance import describe_run
+from shapelog.record.recorder import Recorder
+from shapelog.record.summary import readable
+from shapelog.store.run import is_simulated_process
+from shapelog.store.files import prepare_file
+
+
+class ShapeLog(Recorder):
+    """Counts the operator calls made inside a `with` block.
+
+    Args:
+        log_path: Where to save the counts as Parquet on exit, even if the block raises.
+        specific_ops: Record only these: ops from `torch.ops`, or names such as `"mm"` or `"sdpa"`.
+        values: Whether to keep a summary of each integer and boolean tensor, for rebuilding it.
+    """
+
+    def __init__(
+        self,
+        log_path: str | os.PathLike[str] | None = None,
+        specific_ops: Iterable[Any] | str | None = None,
+        *,
+        values: bool = True,
+    ) -> None:
+        self._op_names = _op_names(specific_ops)
+        wanted = None
+        if self._op_names is not None:
+            wanted = op_matcher(self._op_names) if self._op_names else lambda _: False
+        super().__init__(wanted, readable if values and not is_simulated_process() else None)
+        self._path = None if log_path is None else Path(log_path).expanduser().absolute()
+
+    def __enter__(self) -> Self:
+        if self._path is not None:
+            prepare_file(self._path)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        compiled = torch_private.has_compiled_graphs()
+        if self._path is not None:
+            self._save(self._path, ("compiled",) if compiled else ())
+        if compiled:
+            warnings.warn(
+                "this process uses torch.compile: eager calls and library calls from compiled "
+                "code were recorded, fused kernels were not; to record every call, use "
+                "torch.compiler.set_stance('force_eager')",
+                stacklevel=2,
+            )
+
+    def _save(self, path: Path, caveats: tuple[str, ...]) -> None:
+        from shapelog.store.write import write_log  # pyarrow and pandas take a while to import
+
+        entries = self.entries()
+        execution = "simulated" if is_simulated_process() else "real"
+        known = {"suite": "user", "model": path.stem, "ops": self._op_names, "caveats": caveats}
+        write_log(path, describe_run(entries, execution=execution, **known), entries)
+
+
+def _op_names(ops: Any) -> str | None:
+    if ops is None or isinstance(ops, str):
+        return ops
+    if isinstance(ops, torch_private.OpOverload | torch_private.OpOverloadPacket):
+        return str(ops)
+    return ",".join(sorted(map(str, ops)))

@@ -1,0 +1,47 @@
+"""Six numbers about an integer or boolean tensor, from which valid values can be drawn again."""
+
+from collections.abc import Callable
+
+import torch
+
+from shapelog.signature import Summary
+
+_DISCRETE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_SAMPLE = 1 << 20  # elements; the range is exact, the rest is judged from a sample this large
+
+Peek = Callable[[torch.Tensor], torch.Tensor | None]
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor itself, unless it holds no values or reading them would break the program."""
+    if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    return tensor
+
+
+def summarise(tensor: torch.Tensor, peek: Peek = readable) -> Summary | None:
+    plain = tensor.layout == torch.strided and not tensor.is_nested
+    if tensor.dtype not in _DISCRETE or not plain or tensor.numel() == 0:
+        return None
+    if (values := peek(tensor)) is None:
+        return None
+    sizes = [n if stride else 1 for n, stride in zip(values.shape, values.stride(), strict=True)]
+    values = torch.atleast_1d(values.as_strided(sizes, values.stride()))  # without broadcasting
+    low, high = int(values.min()), int(values.max())
+    sample = _sample(values).cpu().long()
+    above = sample[sample > low]
+    return Summary(
+        low=low,
+        high=high,
+        low_share=round(1 - above.numel() / sample.numel(), 6),
+        next_low=int(above.min()) if above.numel() else high,
+        ascending=bool((sample[..., 1:] >= sample[..., :-1]).all()),
+        distinct=values.numel() <= high - low + 1 and sample.unique().numel() == sample.numel(),
+    )
+
+
+def _sample(values: torch.Tensor) -> torch.Tensor:
+    while values.numel() > _SAMPLE:
+        longest = max(range(values.dim()), key=values.size)
+        values = values[(slice(None),) * longest + (slice(None, None, 3),)]
+    return values

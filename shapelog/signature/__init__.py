@@ -1,0 +1,32 @@
+"""What a call is: frozen values, their text and JSON forms, and their id."""
+
+from shapelog.signature.call import PHASES, Signature
+from shapelog.signature.values import (
+    DTYPES,
+    Opaque,
+    Summary,
+    Symbol,
+    TensorSpec,
+    Value,
+    contiguous_strides,
+    enum_symbol,
+    map_tensors,
+    short_dtype,
+    tensors_in,
+)
+
+__all__ = [
+    "DTYPES",
+    "PHASES",
+    "Opaque",
+    "Signature",
+    "Summary",
+    "Symbol",
+    "TensorSpec",
+    "Value",
+    "contiguous_strides",
+    "enum_symbol",
+    "map_tensors",
+    "short_dtype",
+    "tensors_in",
+]

@@ -1,0 +1,91 @@
+"""The signature of one operator call."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.signature import codec
+from shapelog.signature.values import TensorSpec, Value, tensors_in, to_text
+
+PHASES = ("forward", "backward", "optimizer")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Signature:
+    """An op with its arguments and outputs. Two signatures are equal when their ids are."""
+
+    op: str  # aten.mm.default
+    inputs: tuple[tuple[str, Value], ...]  # in the schema's order, defaults filled in
+    outputs: tuple[Value, ...] = ()
+    any_floats: bool = False  # floats do not count towards the id: an optimizer's change each step
+
+    @cached_property
+    def id(self) -> str:
+        inputs = [[name, codec.canonical(value, self.any_floats)] for name, value in self.inputs]
+        return hashlib.sha256(_dumps([self.op, inputs]).encode()).hexdigest()[:16]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.inputs)
+
+    @cached_property
+    def input_tensors(self) -> tuple[TensorSpec, ...]:
+        return tuple(tensors_in(tuple(value for _, value in self.inputs)))
+
+    @property
+    def output_tensors(self) -> tuple[TensorSpec, ...]:
+        return tuple(tensors_in(self.outputs))
+
+    @property
+    def footprint(self) -> int:
+        """The bytes that its inputs and outputs take in memory."""
+        tensors = (*self.input_tensors, *self.output_tensors)
+        return sum(t.extent * t.itemsize for t in tensors if t.same_as is None)
+
+    @property
+    def device(self) -> str:
+        """Where it ran. A call on a GPU may take some CPU tensors too."""
+        devices = (tensor.device for tensor in (*self.input_tensors, *self.output_tensors))
+        return next((device for device in devices if device != "cpu"), "cpu")
+
+    def to_json(self) -> str:
+        document = {
+            "inputs": {name: codec.encode(value) for name, value in self.inputs},
+            "outputs": codec.encode(self.outputs),
+        }
+        return _dumps({**document, "any_floats": True} if self.any_floats else document)
+
+    @classmethod
+    def from_json(cls, op: str, text: str) -> "Signature":
+        try:
+            document = json.loads(text, parse_constant=_refuse)
+            inputs = tuple((name, codec.decode(data)) for name, data in document["inputs"].items())
+            outputs = tuple(map(codec.decode, document["outputs"]))
+            return cls(op, inputs, outputs, document.get("any_floats") is True)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
+            raise ShapeLogError(f"damaged arguments for {op}: {first_line(error)}") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Signature) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        inputs = "|".join(f"{name}:{to_text(value)}" for name, value in self.inputs)
+        outputs = ", ".join(map(to_text, self.outputs))
+        return f"{inputs}->{outputs}" if len(self.outputs) == 1 else f"{inputs}->({outputs})"
+
+    def __repr__(self) -> str:
+        return f"Signature({self.op} {self})"
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _dumps(document: Any) -> str:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False)

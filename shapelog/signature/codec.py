@@ -1,0 +1,97 @@
+"""Values as strict JSON: the stored form, and the canonical form that ids hash."""
+
+import dataclasses
+import math
+from typing import Any
+
+from shapelog.limits import MAX_NESTING
+from shapelog.signature.values import Opaque, Summary, Symbol, TensorSpec, Value
+
+_SYMBOL_KINDS = ("dtype", "device", "layout", "memory_format", "qscheme")
+
+
+def encode(value: Value) -> Any:
+    """Scalars and lists are themselves; anything else is an object with one key, its kind."""
+    match value:
+        case TensorSpec():
+            return {"tensor": _encode_tensor(value)}
+        case tuple():
+            return [encode(item) for item in value]
+        case Symbol(kind, name):
+            return {kind: name}
+        case Opaque(type_name):
+            return {"opaque": type_name}
+        case complex():
+            return {"complex": [encode(value.real), encode(value.imag)]}
+        case float() if not math.isfinite(value):
+            return {"float": repr(value)}
+    return value
+
+
+def _encode_tensor(spec: TensorSpec) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "shape": spec.shape,
+        "dtype": spec.dtype,
+        "strides": spec.strides,
+        "device": spec.device,
+    }
+    if spec.offset:
+        fields["offset"] = spec.offset
+    if spec.same_as is not None:
+        fields["same_as"] = spec.same_as
+    if spec.layout != "strided":
+        fields["layout"] = spec.layout
+    if spec.summary is not None:
+        fields["summary"] = dataclasses.asdict(spec.summary)
+    if spec.sparsity is not None:
+        fields["sparsity"] = spec.sparsity
+    return fields
+
+
+def canonical(value: Value, any_floats: bool) -> Any:
+    """The part of a value that makes two calls the same. Changing this changes stored ids."""
+    match value:
+        case TensorSpec():
+            where = [value.device, value.offset, value.same_as, value.layout]
+            return {"tensor": [value.dtype, value.shape, value.significant_strides, *where]}
+        case tuple():
+            return [canonical(item, any_floats) for item in value]
+        case float() if any_floats:
+            return {"float": None}
+    return encode(value)
+
+
+def decode(data: Any, depth: int = 0) -> Value:
+    """The inverse of `encode`. Raises ValueError or TypeError on anything that it cannot write."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"lists nest more than {MAX_NESTING} deep")
+    if isinstance(data, list):
+        return tuple(decode(item, depth + 1) for item in data)
+    if not isinstance(data, dict):
+        return data
+    match list(data.items()):
+        case [("tensor", dict(fields))]:
+            return _decode_tensor(fields)
+        case [("float", "nan" | "inf" | "-inf" as text)]:
+            return float(text)
+        case [("complex", [real, imag])]:
+            return complex(decode(real), decode(imag))  # type: ignore[arg-type]
+        case [("opaque", str(type_name))]:
+            return Opaque(type_name)
+        case [(kind, str(name))] if kind in _SYMBOL_KINDS:
+            return Symbol(kind, name)
+    raise ValueError(f"unknown kind of value with keys {list(data)}")
+
+
+def _decode_tensor(fields: dict[str, Any]) -> TensorSpec:
+    lists = {k: tuple(fields[k]) for k in ("shape", "strides", "sparsity") if fields.get(k) is not None}
+    summary = Summary(**fields["summary"]) if "summary" in fields else None
+    spec = TensorSpec(**{**fields, **lists, "summary": summary})
+    numbers = [*spec.shape, *(spec.strides or ()), *(spec.sparsity or ())]
+    if not all(type(n) is int and 0 <= n < 2**63 for n in (*numbers, spec.offset, spec.same_as or 0)):
+        raise ValueError("a tensor's sizes, strides and offset must be whole numbers")
+    if spec.strides is not None and len(spec.strides) != len(spec.shape):
+        raise ValueError("a tensor needs one stride per dimension")
+    if not all(isinstance(name, str) for name in (spec.dtype, spec.device, spec.layout)):
+        raise ValueError("a tensor's dtype, device and layout must be names")
+    return spec

@@ -1,0 +1,175 @@
+"""What simulated tensors hold. Nothing is computed until somebody reads it.
+
+Each storage points to the `Step` that last wrote it, and each step to the steps that it read.
+Steps never change their inputs, so a value can be worked out at any later time. A step that
+would cost too much forgets its inputs, and its values are guessed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shapelog.simulate.guess import guess_into
+from shapelog.simulate.layout import CPU, Layout, zeroed
+from shapelog.trees import leaves, map_leaves
+
+_SOURCE = "_shapelog_source"  # on a storage: (step, which of its results)
+_SNAPSHOT_BYTES = 1 << 20  # real data up to this size is copied, in case its owner reuses it
+_MAX_DEPTH = 200  # steps in one chain, which bounds the memory that a long run holds
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A tensor as it was at one moment."""
+
+    layout: Layout
+    step: "Step | None"  # None when the values are not needed
+    slot: int = 0
+
+    @property
+    def exact(self) -> bool:
+        return self.step is None or self.step.exact
+
+    def storage(self) -> torch.UntypedStorage:
+        if self.step is None:
+            return zeroed(self.layout.nbytes)
+        return self.step.evaluate()[self.slot]
+
+    def read(self) -> torch.Tensor:
+        return self.layout.over(self.storage())
+
+
+class Step:
+    """One call. Its results are a storage for each argument it writes, then for each new tensor.
+
+    It is `exact` if its values are those that a real run would have, whatever the weights.
+    """
+
+    __slots__ = ("arguments", "computable", "depth", "exact", "fresh", "op", "results", "written")
+
+    def __init__(
+        self,
+        op: Any = None,
+        arguments: dict[str, Any] | None = None,
+        written: tuple[str, ...] = (),
+        fresh: tuple[Layout, ...] = (),
+        *,
+        computable: bool = False,
+        exact: bool = False,
+    ) -> None:
+        self.op, self.arguments, self.written, self.fresh = op, arguments or {}, written, fresh
+        self.computable = computable
+        self.results: list[torch.UntypedStorage] | None = None
+        inputs = self._inputs()
+        self.exact = exact and all(step.exact for step in inputs)
+        self.depth: int = 1 + max((step.depth for step in inputs), default=0)
+        if self.depth > _MAX_DEPTH:
+            self._cut()
+
+    @classmethod
+    def holding(cls, storage: torch.UntypedStorage, exact: bool) -> "Step":
+        step = cls(exact=exact)
+        step.results = [storage]
+        return step
+
+    def _inputs(self) -> list["Step"]:
+        return [view.step for view in leaves(View, self.arguments) if view.step is not None]
+
+    def _cut(self) -> None:
+        layouts = [*self.fresh, *(view.layout for view in self._targets())]
+        if self.exact or not all(x.dtype.is_floating_point and x.numel > 1 for x in layouts):
+            self.evaluate()
+        else:
+            self.arguments = map_leaves(View, lambda view: View(view.layout, None), self.arguments)
+            self.computable, self.depth = False, 1
+
+    def _targets(self) -> list[View]:
+        return leaves(View, [self.arguments.get(name) for name in self.written])
+
+    def evaluate(self) -> list[torch.UntypedStorage]:
+        pending = [self]
+        while self.results is None:  # not recursive: the model's own stack may be deep already
+            step = pending[-1]
+            waiting = [source for source in step._inputs() if source.results is None]
+            if waiting:
+                pending += waiting
+            elif pending.pop().results is None:
+                step._run()
+        return self.results
+
+    def _run(self) -> None:
+        old = self._targets()
+        # Copies, and one for each storage, because two targets may be views of the same one.
+        copies = {(view.step or id(view), view.slot): view.storage().clone() for view in old}
+        storages = [copies[view.step or id(view), view.slot] for view in old]
+        targets = {id(v): v.layout.over(storage) for v, storage in zip(old, storages, strict=True)}
+        fresh = [layout.over(zeroed(layout.nbytes)) for layout in self.fresh]
+        computed = self.computable and self._compute(targets, fresh)
+        if not computed and self.op is not None:
+            layouts = map_leaves(View, lambda view: view.layout, self.arguments)
+            blank = [targets[id(view)] for view in old if view.step is None]  # others stay as they were
+            guess_into([*blank, *fresh], self.op, layouts)
+        self.exact = self.exact and computed and all(step.exact for step in self._inputs())
+        self.results = [*storages, *(tensor.untyped_storage() for tensor in fresh)]
+        self.arguments, self.depth = {}, 0
+
+    def _compute(self, targets: dict[int, torch.Tensor], fresh: list[torch.Tensor]) -> bool:
+        def read(view: View) -> torch.Tensor:
+            return targets[id(view)] if id(view) in targets else view.read()
+
+        try:
+            result = self.op(**on_cpu(map_leaves(View, read, self.arguments)))
+            written = {id(target) for target in targets.values()}
+            made = [tensor for tensor in leaves(torch.Tensor, result) if id(tensor) not in written]
+            for target, tensor in zip(fresh, made, strict=True):
+                if target.shape == tensor.shape:  # a CPU kernel's statistics may be shaped its way
+                    target.copy_(tensor)
+        except (RuntimeError, IndexError, ValueError):  # no CPU kernel, or it refuses guessed input
+            return False
+        return True
+
+
+def on_cpu(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A call's other arguments, changed to suit the CPU."""
+    swaps = {"device": CPU, "pin_memory": None}
+    changed = {name: swaps.get(name, value) for name, value in arguments.items()}
+    generator = changed.get("generator")
+    return changed if generator is None or generator.device == CPU else changed | {"generator": None}
+
+
+def source_of(tensor: torch.Tensor) -> tuple[Step, int] | None:
+    return getattr(tensor.untyped_storage(), _SOURCE, None)
+
+
+def set_source(tensor: torch.Tensor, step: Step, slot: int = 0) -> None:
+    setattr(tensor.untyped_storage(), _SOURCE, (step, slot))
+
+
+def is_exact(tensor: torch.Tensor) -> bool:
+    source = source_of(tensor)
+    return source[0].exact if source else tensor.is_cpu or tensor.numel() == 0
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    layout = Layout.of(tensor)
+    if source := source_of(tensor):
+        return View(layout, *source)
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu:
+        snapshot = storage.clone() if storage.nbytes() <= _SNAPSHOT_BYTES else storage
+        return View(layout, Step.holding(snapshot, exact=True))
+    step = Step(fresh=(Layout((storage.nbytes(),), (1,), torch.uint8),))
+    set_source(tensor, step)
+    return View(layout, step)
+
+
+def settle(tensor: torch.Tensor) -> None:
+    """Put a CPU tensor's values into its own memory, for code that reads that directly."""
+    if source := source_of(tensor):
+        step, slot = source
+        own, values = tensor.untyped_storage(), step.evaluate()[slot]
+        shared = Layout((min(own.nbytes(), values.nbytes()),), (1,), torch.uint8)
+        shared.over(own).copy_(shared.over(values))
+        if step.exact:
+            delattr(own, _SOURCE)

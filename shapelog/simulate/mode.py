@@ -1,0 +1,210 @@
+"""The dispatch mode that gives every call its results' layout and launches no kernel."""
+
+import ctypes
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapelog import torch_private
+from shapelog.ops import family_of
+from shapelog.record.keys import argument_keys
+from shapelog.simulate import contents, special
+from shapelog.simulate.contents import Step, View, is_exact, set_source, view_of
+from shapelog.simulate.layout import CPU, Layout, is_dense
+from shapelog.simulate.plan import MAX_COMPUTED, Plan, Returned, make_plan, place_results
+from shapelog.trees import leaves, map_leaves
+
+aten = torch.ops.aten
+_MAX_PLANS = 100_000
+_SIMULATED_LAYOUTS = (torch.strided, torch.sparse_coo)
+
+
+class Simulator(torch_private.Mode):
+    """Sits beneath the recorder. Small CPU work runs for real; all else is only laid out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.caveats: set[str] = set()
+        self._plans: dict[tuple, Plan] = {}
+
+    def peek(self, tensor: Tensor) -> Tensor | None:
+        """A tensor's values on the CPU, if they are those of a real run."""
+        if tensor.is_meta or not is_exact(tensor):
+            return None
+        values = view_of(tensor).read()
+        return values if is_exact(tensor) else None  # computing them may have needed a guess
+
+    def settle(self, tensor: Tensor) -> None:
+        """Make a CPU tensor's memory ready to be read by the program."""
+        contents.settle(tensor)
+        self._note_read(tensor)
+
+    def _note_read(self, *tensors: Tensor) -> None:
+        if not all(is_exact(tensor) for tensor in tensors if is_dense(tensor)):
+            self.caveats.add("values")
+
+    def __torch_dispatch__(
+        self, op: Any, types: tuple, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch_private.in_fake_mode():
+            return op(*args, **kwargs)
+        if op is torch.ops.higher_order.cond:  # its own kernel refuses to run under a mode
+            predicate, if_true, if_false, operands = args
+            with self:
+                return (if_true if predicate else if_false)(*operands)
+        if isinstance(op, torch_private.HigherOrderOperator):
+            return self.run_inside(op, "CompositeExplicitAutograd", args, kwargs)
+        if any(map(torch_private.handles_dispatch, types)):
+            return NotImplemented
+        if kernel := torch_private.composite_kernel(op, args):
+            return self.run_inside(op, kernel, args, kwargs)
+        if op is aten.lift_fresh.default and args[0].is_cuda:
+            _adopt_upload(args[0])
+        if special.launches_no_kernel(op):
+            return op(*args, **kwargs)
+
+        names = (parameter.name for parameter in torch_private.parameters(op))
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        tensors = leaves(Tensor, arguments)
+        device = _result_device(op, arguments, tensors)
+        if device.type == "meta":
+            return op(*args, **kwargs)
+        self.caveats.update(special.CAVEATS.get(op, ()))
+        if (made := special.make_directly(op, arguments)) is not None:
+            return made
+        if op.namespace in special.COLLECTIVES:
+            return self.run_inside(op, special.collective_kernel(op, device), args, kwargs)
+        if special.needs_values(op, arguments, tensors):
+            return self._compute_now(op, arguments, device)
+        try:
+            plan = self._plan(op, args, kwargs, arguments, device)
+        except Exception as error:
+            if not special.lacks_meta_kernel(op, error):
+                raise
+            return self._compute_now(op, arguments, device)
+        if plan.eager and all(map(is_exact, tensors)):
+            for tensor in tensors:
+                contents.settle(tensor)
+            return op(*args, **kwargs)
+        return self._lay_out(op, arguments, tensors, plan)
+
+    def _plan(
+        self, op: Any, args: tuple, kwargs: dict, arguments: dict, device: torch.device
+    ) -> Plan:
+        if op is aten.index.Tensor and (masks := special.masks_in(arguments["indices"])):
+            # Only the masks decide the shape, and they may be far smaller than what they index.
+            indices = special.masks_to_indices(arguments["indices"], lambda m: view_of(m).read())
+            self._note_read(*masks)
+            return make_plan(op, {**arguments, "indices": indices}, device)
+        any_floats = family_of(str(op)) in ("pointwise", "foreach")  # no shape depends on them
+        key = (id(op), *kwargs, argument_keys((*args, *kwargs.values()), [], any_floats))
+        if key not in self._plans:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = make_plan(op, arguments, device)
+        return self._plans[key]
+
+    def _lay_out(self, op: Any, arguments: dict, tensors: list[Tensor], plan: Plan) -> Any:
+        for name, shape in plan.resized.items():
+            arguments[name].resize_(shape)
+        targets = leaves(Tensor, [arguments[name] for name in plan.written])
+        computable = plan.computable
+        if plan.heavy or len(targets) > 1:
+            computable = computable and all(map(is_exact, tensors))  # or it would pull in weights
+
+        def view(tensor: Tensor) -> View:
+            if not computable:
+                # A counter or a flag, such as a loss scale, keeps its value; see `Step`.
+                kept = tensor.numel() == 1 and any(tensor is target for target in targets)
+                return view_of(tensor) if kept else View(Layout.of(tensor), None)
+            if plan.overwrites and tensor is targets[0] and _is_whole_storage(tensor):
+                return View(Layout.of(tensor), None)
+            return view_of(tensor)
+
+        views = map_leaves(Tensor, view, arguments)
+        exact = computable and not plan.noisy
+        step = Step(op, views, plan.written, plan.fresh, computable=computable, exact=exact)
+        results = map_leaves(Layout, Layout.allocate, plan.results)
+        outputs = [*targets, *leaves(Tensor, results)]
+        for slot, tensor in enumerate(outputs):
+            set_source(tensor, step, slot)
+        if outputs and outputs[0].is_cpu and not all(tensor.is_cpu for tensor in tensors):
+            self._downloaded(outputs[0])
+        return _hand_back(results, arguments)
+
+    def _downloaded(self, tensor: Tensor) -> None:
+        """C++ reads lengths and indices straight from memory, where no mode can step in."""
+        if not tensor.is_floating_point() and tensor.numel() <= MAX_COMPUTED:
+            self.settle(tensor)
+
+    def _compute_now(self, op: Any, arguments: dict, device: torch.device) -> Any:
+        """Run the CPU's kernel, for a call whose results cannot be known from layouts alone."""
+        tensors = leaves(Tensor, arguments)
+        written = [arguments.get(p.name) for p in torch_private.parameters(op) if p.written]
+        targets = leaves(Tensor, written)
+        if targets and not all(map(is_dense, tensors)) and all(map(is_dense, targets)):
+            for target in targets:  # a sparse update, perhaps of a huge table
+                set_source(target, Step(fresh=(Layout.of(target),)))
+            return targets[0]
+        copies = {id(tensor): _to_cpu(tensor) for tensor in tensors}
+        copies |= {id(target): copies[id(target)].clone() for target in targets}
+        local = map_leaves(Tensor, lambda tensor: copies[id(tensor)], arguments)
+        result = op(**contents.on_cpu(local))
+        self._note_read(*special.deciding_tensors(op, arguments))
+        exact = all(is_dense(tensor) and is_exact(tensor) for tensor in tensors)
+        for target in filter(is_dense, targets):
+            values = _from_cpu(copies[id(target)], CPU, exact)
+            self.__torch_dispatch__(aten.copy_.default, (), (target.resize_(values.shape), values))
+        results = place_results(op, result, device, lambda t, place: _from_cpu(t, place, exact))
+        return _hand_back(results, arguments)
+
+
+def _result_device(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> torch.device:
+    if arguments.get("device") is not None:
+        return arguments["device"]
+    if op is aten.copy_.default:
+        return tensors[0].device
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
+
+
+def _hand_back(results: tuple, arguments: dict[str, Any]) -> Any:
+    results = tuple(arguments[r.name] if isinstance(r, Returned) else r for r in results)
+    return results if len(results) > 1 else next(iter(results), None)
+
+
+def _is_whole_storage(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
+
+
+def _adopt_upload(tensor: Tensor) -> None:
+    """`torch.tensor(data, device="cuda")` copies its data in behind every mode's back."""
+    storage = tensor.untyped_storage()
+    if storage.nbytes() and contents.source_of(tensor) is None:
+        data = bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes()))
+        held = torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+        set_source(tensor, Step.holding(held, exact=True))
+
+
+def _to_cpu(tensor: Tensor) -> Tensor:
+    if tensor.is_cpu and (tensor.is_quantized or tensor.layout not in _SIMULATED_LAYOUTS):
+        return tensor
+    if not is_dense(tensor):
+        return torch_private.map_parts(_to_cpu, tensor)
+    return view_of(tensor).read()
+
+
+def _from_cpu(tensor: Tensor, device: torch.device, exact: bool) -> Tensor:
+    if device.type == "cpu" and (exact or tensor.is_quantized or not is_dense(tensor)):
+        return tensor
+    if not is_dense(tensor):
+        return torch_private.map_parts(lambda part: _from_cpu(part, device, exact), tensor)
+    values = tensor.clone()
+    placed = values.clone() if device.type == "cpu" else replace(Layout.of(values), device=device).allocate()
+    set_source(placed, Step.holding(values.untyped_storage(), exact))
+    return placed
+
+
+torch_private.hide_from_compiler(Simulator.__torch_dispatch__)

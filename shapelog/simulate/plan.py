@@ -1,0 +1,93 @@
+"""How the simulator handles one signature. It is worked out once, as meta kernels are slow."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapelog import torch_private
+from shapelog.ops import family_of
+from shapelog.simulate.layout import CPU, Layout
+from shapelog.simulate.shapes import infer
+from shapelog.trees import leaves, map_leaves
+
+aten = torch.ops.aten
+
+# Sizes in elements.
+MAX_COMPUTED = 1 << 24  # of any tensor in a call that is computed when its values are read
+_MAX_HEAVY = 1 << 16  # likewise for products and convolutions, and for floats made from nothing
+HEAVY_FAMILIES = {"gemm", "conv", "sdpa", "rnn"}
+# Results that a CUDA kernel leaves on the CPU, by position.
+HOST_RESULTS = {
+    aten._pack_padded_sequence.default: (1,),
+    aten._scaled_dot_product_efficient_attention.default: (2, 3),
+}
+_OVERWRITES = {"copy_", "fill_", "zero_", "random_", "uniform_", "normal_", "bernoulli_"}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    results: tuple  # for each: the name of the argument handed back, or its `Layout`s or value
+    fresh: tuple[Layout, ...]
+    written: tuple[str, ...]
+    resized: dict[str, tuple[int, ...]]  # `out=` arguments that need another shape
+    overwrites: bool  # whether what the written arguments held is of no account
+    computable: bool
+    heavy: bool
+    noisy: bool  # it makes values that stand for weights: random or uninitialised floats
+    eager: bool  # it runs at once if its inputs are exact
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    name: str
+
+
+def place_results(op: Any, result: Any, device: torch.device, convert: Any) -> tuple:
+    """Each result with its tensors passed through `convert(tensor, device)`."""
+    names = torch_private.returned_arguments(op)
+    results = result if len(names) > 1 else (result,)[: len(names)]
+    placed = []
+    for index, (name, value) in enumerate(zip(names, results, strict=True)):
+        place = CPU if index in HOST_RESULTS.get(op, ()) else device
+        converted = map_leaves(Tensor, lambda t, place=place: convert(t, place), value)  # type: ignore[misc]
+        placed.append(Returned(name) if name else converted)
+    return tuple(placed)
+
+
+def make_plan(op: Any, arguments: dict[str, Any], device: torch.device) -> Plan:
+    name, family = str(op).split(".")[1], family_of(str(op))
+    parameters = torch_private.parameters(op)
+    written = tuple(p.name for p in parameters if p.written and arguments.get(p.name) is not None)
+    inputs = leaves(Tensor, arguments)
+    names = torch_private.returned_arguments(op)
+    if family == "foreach" and not names:
+        result = None  # nothing to infer, and these calls hold hundreds of tensors
+    else:
+        on_gpu = device.type != "cpu" or any(not tensor.is_cpu for tensor in inputs)
+        result = infer(op, arguments, "cuda" if on_gpu else "cpu")
+    results = place_results(
+        op, result, device, lambda t, place: replace(Layout.of(t), offset=0, device=place)
+    )
+    resized = {
+        name: value.shape
+        for name, value in zip(names, result if len(names) > 1 else (result,), strict=False)
+        if name and isinstance(value, Tensor) and value.shape != arguments[name].shape
+    }
+
+    fresh = tuple(leaves(Layout, results))
+    targets = leaves(Tensor, [arguments[key] for key in written])
+    outputs = [*fresh, *map(Layout.of, targets)]
+    largest = max((x.numel for x in (*outputs, *map(Layout.of, inputs))), default=0)
+    floats = max((x.numel for x in outputs if x.dtype.is_floating_point), default=0)
+    heavy = family in HEAVY_FAMILIES
+    computable = largest <= (_MAX_HEAVY if heavy else MAX_COMPUTED)
+    overwrites = name in _OVERWRITES or any(p.written and p.keyword_only for p in parameters)
+    from_nothing = family in ("factory", "random")
+    is_empty = "empty" in name
+    noisy = floats > 1 and (is_empty or torch.Tag.nondeterministic_seeded in op.tags)
+    on_cpu = device.type == "cpu" and all(tensor.is_cpu for tensor in inputs)
+    affordable = floats <= _MAX_HEAVY if from_nothing else computable or not (floats or heavy)
+    eager = on_cpu and affordable and (is_empty or not noisy)
+    return Plan(results, fresh, written, resized, overwrites, computable, heavy, noisy, eager)

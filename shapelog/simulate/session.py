@@ -1,0 +1,56 @@
+"""Turning a whole process into a simulated one."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from shapelog import torch_private
+from shapelog.simulate.layout import is_dense
+from shapelog.simulate.mode import Simulator
+from shapelog.simulate.rnn import steer_recurrent_layers
+
+
+@contextmanager
+def simulation() -> Iterator[Simulator]:
+    """Inside this, no kernel runs. For CUDA tensors, `runtime.load` must have been called."""
+    simulator = Simulator()
+    with ExitStack() as stack:
+        for name in ("numpy", "tolist"):
+            reader = _settling(getattr(torch.Tensor, name), simulator)
+            stack.enter_context(mock.patch.object(torch.Tensor, name, reader))
+        if torch.cuda.is_available():
+            steer_recurrent_layers()
+        if torch.distributed.is_available():
+            start = _single_process(torch.distributed.init_process_group)
+            stack.enter_context(mock.patch.object(torch.distributed, "init_process_group", start))
+        yield stack.enter_context(simulator)
+
+
+def _settling(read: Callable, simulator: Simulator) -> Callable:
+    """These methods read a tensor's memory without any call that a mode could see."""
+
+    def settle_and_read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor):
+            if tensor.is_cuda and (read.__name__ == "tolist" or kwargs.get("force")):
+                tensor = tensor.cpu()
+            if tensor.is_cpu and torch_private.has_storage(tensor):
+                with torch_private.without_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                    simulator.settle(tensor)
+        return read(tensor, *args, **kwargs)
+
+    return settle_and_read
+
+
+def _single_process(init_process_group: Callable) -> Callable:
+    """NCCL needs a real GPU, so every group becomes a fake one, which opens no port."""
+
+    @functools.wraps(init_process_group)
+    def start(*_: Any, world_size: int = 1, rank: int = 0, **__: Any) -> None:
+        store = torch_private.fake_process_store()
+        init_process_group("fake", store=store, world_size=max(world_size, 1), rank=max(rank, 0))
+
+    return start

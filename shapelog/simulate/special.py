@@ -1,0 +1,118 @@
+"""The ops that the simulator cannot treat as "inputs' layouts in, results' layouts out"."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapelog import torch_private
+from shapelog.simulate import rnn
+from shapelog.simulate.contents import set_source, source_of, view_of
+from shapelog.simulate.layout import is_dense
+from shapelog.trees import leaves, map_leaves
+
+aten = torch.ops.aten
+
+COLLECTIVES = {"c10d", "_c10d_functional"}
+# Sizes that only cuDNN knows, and that we estimate.
+CAVEATS = {aten._cudnn_rnn.default: ("workspace",)}
+
+_NO_KERNEL = {
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_", "resize_as_"),
+    *("record_stream", "is_same_size", "is_set_to", "is_pinned", "is_coalesced", "_coalesced_"),
+    *("_has_compatible_shallow_copy_type", "_sparse_coo_tensor_with_dims_and_tensors", "_nnz"),
+    *("sparse_dim", "dense_dim", "_nested_tensor_size", "_nested_tensor_strides"),
+    *("_nested_tensor_storage_offsets", "_efficientzerotensor"),
+}
+# These depend on values but are not tagged so, or depend on those of only one argument.
+_DECIDED_BY = {
+    aten._pack_padded_sequence.default: "lengths",
+    aten._nested_tensor_from_mask.default: "mask",
+    aten._nested_tensor_from_mask_left_aligned.default: "mask",
+    aten.masked_select.default: "mask",
+    aten._ctc_loss.Tensor: "target_lengths",
+}
+
+
+@functools.cache
+def launches_no_kernel(op: Any) -> bool:
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace in ("profiler", "prim"):
+        return True
+    return op.namespace == "aten" and str(op).split(".")[1] in _NO_KERNEL
+
+
+def collective_kernel(op: Any, device: torch.device) -> str:
+    backend = device.type.upper()
+    return backend if torch_private.has_kernel(op, backend) else "CompositeExplicitAutograd"
+
+
+@functools.cache
+def _reads_values(op: Any) -> bool:
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+    ruled = op in (aten.index.Tensor, aten._ctc_loss.default)
+    return op in _DECIDED_BY or (any(tag in op.tags for tag in tags) and not ruled)
+
+
+def needs_values(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> bool:
+    if _reads_values(op) and arguments.get("output_size") is None:
+        return True
+    if arguments.get("layout") not in (None, torch.strided):
+        return True
+    return not all(is_dense(tensor) and not tensor.is_quantized for tensor in tensors)
+
+
+def deciding_tensors(op: Any, arguments: dict[str, Any]) -> list[Tensor]:
+    """Those whose values shape the results. Outside aten, as for NMS, assume that all do."""
+    if op in _DECIDED_BY:
+        return [arguments[_DECIDED_BY[op]]]
+    return leaves(Tensor, arguments) if _reads_values(op) or op.namespace != "aten" else []
+
+
+def lacks_meta_kernel(op: Any, error: Exception) -> bool:
+    """Whether inferring failed for want of a way to do it, not because the call is wrong."""
+    if isinstance(error, NotImplementedError):
+        return True
+    text = f"{type(error).__name__} {error}".lower()
+    return any(word in text for word in ("meta", "fake", "dynamic", "datadependent", "unsupportedop"))
+
+
+def masks_in(indices: list[Tensor | None]) -> list[Tensor]:
+    return [i for i in indices if i is not None and i.dtype in (torch.bool, torch.uint8)]
+
+
+def masks_to_indices(indices: list[Tensor | None], read: Callable[[Tensor], Tensor]) -> list:
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and masks_in([index]):
+            expanded += read(index).nonzero().unbind(1)
+        else:
+            expanded.append(index)
+    return expanded
+
+
+def make_directly(op: Any, arguments: dict[str, Any]) -> Any:
+    """The result of a call that needs neither a plan nor values, or None for any other."""
+    if op is aten._cudnn_rnn_flatten_weight.default:
+        return rnn.flatten_weights(arguments)
+    if op.overloadpacket is aten._use_cudnn_ctc_loss:  # only its form with lists runs no kernel
+        lengths = {k: v for k, v in arguments.items() if k.endswith("_lengths")}
+        listed = map_leaves(Tensor, lambda tensor: view_of(tensor).read().tolist(), lengths)
+        targets = torch.empty_like(arguments["targets"], device="cpu")
+        on_host = op is aten._use_cudnn_ctc_loss.Tensor
+        return aten._use_cudnn_ctc_loss.default(**arguments | listed | ({"targets": targets} if on_host else {}))
+    if op is aten._pin_memory.default:
+        pinned = op(**arguments)
+        if source := source_of(arguments["self"]):
+            set_source(pinned, *source)
+        return pinned
+    if str(op) == "c10d.allreduce_.default":  # DDP wants a result, which a fake group omits
+        return arguments["tensors"], torch_private.finished_work(arguments["tensors"])
+    if op is aten._embedding_bag_backward.default and arguments["sparse"]:
+        grad, lookups = arguments["grad"], arguments["indices"].numel()
+        rows = torch.empty((1, lookups), dtype=torch.int64, device="cpu").zero_()
+        rows = rows if grad.is_cpu else torch.empty_like(rows, device=grad.device)
+        shape = (arguments["num_weights"], grad.size(1))
+        return torch_private.sparse_coo(rows, grad.new_empty(lookups, grad.size(1)), shape)
+    return None

@@ -1,0 +1,1 @@
+"""Logs on disk: the Parquet schema, and writing, reading and selecting rows."""

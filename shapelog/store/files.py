@@ -1,0 +1,48 @@
+"""Writing files whole or not at all."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shapelog.errors import ShapeLogError, first_line
+
+
+def _cannot_write(path: Path, error: OSError) -> ShapeLogError:
+    cause = os.strerror(error.errno) if error.errno else first_line(error)
+    return ShapeLogError(f"cannot write {path}: {cause}; make room or choose another place")
+
+
+def prepare_folder(folder: Path) -> None:
+    """Create a folder and prove that it takes files, before any long work depends on it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder, prefix=".").close()
+    except FileExistsError as error:
+        raise ShapeLogError(f"{folder} is a file; name a folder instead") from error
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+
+
+def prepare_file(path: Path) -> None:
+    if path.is_dir():
+        raise ShapeLogError(f"{path} is a folder; name a file instead")
+    prepare_folder(path.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden path beside `path`, which takes its place once the body has finished."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        try:
+            yield draft
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise _cannot_write(path, error) from error

@@ -1,0 +1,55 @@
+"""Parquet files that say which kind of shapelog file they are, and in which format."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.store.files import atomic
+
+_KEY = b"shapelog"
+
+
+def write_parquet(path: Path, table: pa.Table, header: Mapping[str, Any], **options: Any) -> None:
+    """`header` holds at least the file's `kind` and `format`."""
+    metadata = {**(table.schema.metadata or {}), _KEY: json.dumps(header).encode()}
+    with atomic(path) as draft, draft.open("wb") as sink:
+        stamped = table.replace_schema_metadata(metadata)
+        pq.write_table(stamped, sink, compression="zstd", write_page_checksum=True, **options)
+
+
+@contextmanager
+def open_parquet(path: Path, kind: str, newest: int) -> Iterator[tuple[pq.ParquetFile, dict]]:
+    """Yields the file and its header. Damage, here or in the body's reads, is our own error."""
+    try:
+        with path.open("rb") as source:
+            file = pq.ParquetFile(source, page_checksum_verification=True)
+            yield file, _checked_header(path, file, kind, newest)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise ShapeLogError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except (pa.ArrowException, OSError, ValueError) as error:
+        cause = first_line(error, 120)
+        message = f"{path} is damaged or is not Parquet ({cause}); move it away or make it again"
+        raise ShapeLogError(message) from error
+
+
+def _checked_header(path: Path, file: pq.ParquetFile, kind: str, newest: int) -> dict:
+    header = json.loads((file.metadata.metadata or {}).get(_KEY, b"null"))
+    match header:
+        case {"kind": str(found)} if found != kind:
+            raise ShapeLogError(f"{path} is a shapelog {found} file; name a {kind} file instead")
+        case {"kind": str(), "format": int(version)} if version > newest:
+            raise ShapeLogError(
+                f"{path} is in format {version}, newer than this shapelog reads ({newest}); "
+                "upgrade shapelog"
+            )
+        case {"kind": str(), "format": int()}:
+            return header
+    raise ShapeLogError(
+        f"{path} is not a shapelog {kind} file; move it away, or convert it with `shapelog import`"
+    )

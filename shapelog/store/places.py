@@ -1,0 +1,25 @@
+"""Where logs live."""
+
+from pathlib import Path
+
+LOCAL = Path("logs/local")
+
+
+def reference_folder() -> Path:
+    """The bundled logs: inside the package in a wheel, beside it in a source checkout."""
+    package = Path(__file__).parents[1]
+    bundled = package / "reference"
+    return bundled if bundled.is_dir() else package.parent / "logs" / "reference"
+
+
+def log_files(folder: Path) -> list[Path]:
+    """The files that pandas would read as the folder's table."""
+    visible = (path for path in folder.glob("*") if not path.name.startswith((".", "_")))
+    return sorted(path for path in visible if path.suffix.lower() == ".parquet")
+
+
+def locate(logs: str | Path | None) -> Path:
+    """What a reader's `--logs` means. Without one: local logs if there are any, else bundled."""
+    if logs is None:
+        return LOCAL if log_files(LOCAL) else reference_folder()
+    return reference_folder() if logs == "reference" else Path(logs).expanduser()

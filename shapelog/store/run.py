@@ -1,0 +1,100 @@
+"""A run, and the counts that it yields."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from shapelog.ops import count_flops, family_of
+from shapelog.signature import Signature
+
+OPS_MARK = "/ops="
+SIMULATED_VARIABLE = "SHAPELOG_SIMULATED"
+
+
+def is_simulated_process() -> bool:
+    """So that a script's own `ShapeLog` is labelled rightly under `shapelog record`."""
+    return SIMULATED_VARIABLE in os.environ
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One signature in one phase."""
+
+    signature: Signature
+    phase: str | None
+    count: int
+    module: str | None = None
+    caveats: tuple[str, ...] = ()  # beyond those of its run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What ran, where and how. The fields up to `ops` name it."""
+
+    suite: str
+    model: str
+    mode: str | None = None
+    device: str
+    gpu: str | None = None
+    dtype: str | None = None
+    batch_size: int | None = None
+    seq_len: int | None = None
+    ops: str | None = None
+    execution: str
+    precision: str | None = None
+    caveats: tuple[str, ...] = ()
+    versions: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def name(self) -> str:
+        batch = self.batch_size and f"b{self.batch_size}"
+        length = self.seq_len and f"s{self.seq_len}"
+        parts = self.suite, self.model, self.mode, self.device, self.gpu, self.dtype, batch, length
+        return "/".join(part for part in parts if part) + (OPS_MARK + self.ops if self.ops else "")
+
+    @property
+    def file_stem(self) -> str:
+        """Readable, safe on any file system, and distinct for distinct names."""
+        readable = "-".join(filter(None, (self.model[-60:], self.mode)))
+        digest = hashlib.sha256(self.name.encode(errors="replace")).hexdigest()[:10]
+        return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', readable).lstrip('_-') or 'run'}-{digest}"
+
+
+_PRECISIONS = {"bf16": "bf16", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
+
+
+def judge_precision(entries: Iterable[Entry]) -> str | None:
+    """The precision that did most of the work, or None if nothing was floating-point.
+
+    Work is FLOPs where any are known, and elements otherwise. It is `amp` when the bf16 products
+    are fed by fp32 tensors cast on the way in, as autocast does with weights.
+    """
+    flops: Counter[str] = Counter()
+    elements: Counter[str] = Counter()
+    products, narrowed = set(), set()
+    for entry in entries:
+        signature = entry.signature
+        floats = [t for t in signature.input_tensors if t.dtype in _PRECISIONS]
+        if not floats or family_of(signature.op) == "view" or entry.phase == "optimizer":
+            continue
+        elements[floats[0].dtype] += entry.count * floats[0].numel
+        if work := count_flops(signature):
+            flops[floats[0].dtype] += entry.count * work
+            if floats[0].dtype == "bf16" and entry.phase != "backward":
+                products.add(floats[-1 if family_of(signature.op) == "gemm" else 1].numel)
+        elif signature.op == "aten._to_copy.default" and floats[0].dtype == "f32":
+            if entry.phase != "backward":
+                narrowed.update(t.numel for t in signature.output_tensors if t.dtype == "bf16")
+    if not elements:
+        return None
+    dtype = (flops or elements).most_common(1)[0][0]
+    autocast = dtype == "bf16" and 2 * len(products & narrowed) > len(products)
+    return "amp" if autocast else _PRECISIONS[dtype]
+
+
+def main_device(entries: Iterable[Entry]) -> str:
+    """`cuda` if any call used it, else `cpu`."""
+    return "cuda" if any(entry.signature.device == "cuda" for entry in entries) else "cpu"

@@ -1,0 +1,96 @@
+"""Format 1: the columns of a log file, and how a run's counts become rows."""
+
+import functools
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from shapelog.ops import count_bytes, count_flops, family_of
+from shapelog.store.run import Entry, Run
+
+FORMAT = 1
+_SHAPES = pa.list_(pa.list_(pa.int64()))
+SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "run": pa.string(),
+        "op": pa.string(),
+        "family": pa.string(),
+        "signature": pa.string(),
+        "count": pa.int64(),
+        "phase": pa.string(),
+        "model": pa.string(),
+        "suite": pa.string(),
+        "mode": pa.string(),
+        "device": pa.string(),
+        "gpu": pa.string(),
+        "execution": pa.string(),
+        "dtype": pa.string(),
+        "precision": pa.string(),
+        "batch_size": pa.int64(),
+        "seq_len": pa.int64(),
+        "caveats": pa.list_(pa.string()),
+        "module": pa.string(),
+        "input_shapes": _SHAPES,
+        "input_strides": _SHAPES,
+        "input_dtypes": pa.list_(pa.string()),
+        "output_shapes": _SHAPES,
+        "args": pa.string(),
+        "flops": pa.int64(),
+        "bytes": pa.int64(),
+        "versions": pa.string(),
+    }
+)
+_RUN_COLUMNS = (
+    *("model", "suite", "mode", "device", "gpu", "execution"),
+    *("dtype", "precision", "batch_size", "seq_len"),
+)
+
+
+def to_table(run: Run, entries: Iterable[Entry]) -> pa.Table:
+    shared = {column: getattr(run, column) for column in _RUN_COLUMNS}
+    shared |= {"run": run.name, "versions": json.dumps(dict(run.versions), sort_keys=True)}
+    rows = [{**shared, **_row(entry, run)} for entry in entries]
+    return pa.Table.from_pylist(rows, schema=SCHEMA)
+
+
+def _row(entry: Entry, run: Run) -> dict[str, Any]:
+    signature = entry.signature
+    inputs = signature.input_tensors
+    return {
+        "id": signature.id,
+        "op": signature.op,
+        "family": family_of(signature.op),
+        "signature": str(signature),
+        "count": entry.count,
+        "phase": entry.phase,
+        "caveats": sorted({*run.caveats, *entry.caveats}),
+        "module": entry.module,
+        "input_shapes": [tensor.shape for tensor in inputs],
+        "input_strides": [tensor.strides or () for tensor in inputs],
+        "input_dtypes": [tensor.dtype for tensor in inputs],
+        "output_shapes": [tensor.shape for tensor in signature.output_tensors],
+        "args": signature.to_json(),
+        "flops": _int64(count_flops(signature)),
+        "bytes": _int64(count_bytes(signature)),
+    }
+
+
+def _int64(number: int | None) -> int | None:
+    return number if number is not None and 0 <= number < 2**63 else None
+
+
+@functools.cache
+def pandas_metadata() -> dict[bytes, bytes]:
+    """What tells pandas to keep integer columns with nulls as integers."""
+    import pandas as pd
+
+    def dtype(column: pa.Field) -> str:
+        if column.name == "count":
+            return "int64"
+        return "Int64" if column.type == pa.int64() else "object"
+
+    empty = pd.DataFrame({column.name: pd.Series(dtype=dtype(column)) for column in SCHEMA})
+    return pa.Table.from_pandas(empty, schema=SCHEMA, preserve_index=False).schema.metadata

@@ -1,0 +1,199 @@
+"""torch's private APIs, behind names of our own, so that a new release breaks one file."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that neither imports `torch._dynamo` (seconds) nor turns compiling off."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def run_inside(self, op: Any, key: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run one of an op's kernels so that this mode sees the calls that it makes."""
+        TorchDispatchMode.__enter__(self)
+        try:
+            return run_kernel(op, key, *args, **kwargs)
+        finally:
+            TorchDispatchMode.__exit__(self, None, None, None)
+
+
+def run_kernel(op: Any, key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The kernel that eager mode runs. `op.decompose` prefers Python ones, which can differ."""
+    dispatch_key = getattr(torch._C.DispatchKey, key)
+    if isinstance(op, HigherOrderOperator):
+        return op.py_kernels[dispatch_key](*args, **kwargs)
+    return op._op_dk(dispatch_key, *args, **kwargs)
+
+
+@functools.cache
+def has_kernel(op: OpOverload, key: str) -> bool:
+    name = op.name()
+    known = torch._C._dispatch_has_kernel(name)  # some ops exist only in TorchScript
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def composite_kernel(op: OpOverload, args: tuple) -> str | None:
+    """The kernel by which autograd splits this call up before any mode sees it, if it does.
+
+    Under `inference_mode` that step is skipped, and ops such as `linear` arrive whole.
+    """
+    if not has_kernel(op, "CompositeImplicitAutograd"):
+        return None
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    backend = "CUDA" if any(tensor.is_cuda for tensor in tensors) else "CPU"
+    if has_kernel(op, backend) or has_kernel(op, "CompositeExplicitAutograd"):
+        return None
+    if any(tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn for tensor in tensors):
+        return None  # these have kernels of their own
+    override = f"Autograd{backend}"
+    return override if has_kernel(op, override) else "CompositeImplicitAutograd"
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # Tensor, Optional[ScalarType], List[int], ...
+    required: bool
+    default: Any
+    keyword_only: bool
+    written: bool
+
+
+@functools.cache
+def parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            argument.name,
+            str(argument.real_type),
+            not argument.has_default_value(),
+            argument.default_value,
+            argument.kwarg_only,
+            argument.alias_info is not None and argument.alias_info.is_write,
+        )
+        for argument in op._schema.arguments
+    )
+
+
+@functools.cache
+def returned_arguments(op: OpOverload) -> tuple[str | None, ...]:
+    """For each of an op's results, the argument that it hands back after writing to it."""
+
+    def alias(slot: Any) -> frozenset[str]:
+        info = slot.alias_info
+        return frozenset(info.before_set) if info and info.is_write else frozenset()
+
+    names = {alias(argument): argument.name for argument in op._schema.arguments if alias(argument)}
+    return tuple(names.get(alias(result)) for result in op._schema.returns)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def without_modes() -> AbstractContextManager:
+    return _disable_current_modes()
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_mode() -> AbstractContextManager:
+    """Inside it, tensors are made without memory and ops give only their results' layout."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+
+
+def handles_dispatch(tensor_type: type) -> bool:
+    """Whether a tensor subclass has a `__torch_dispatch__` of its own."""
+    handler = getattr(tensor_type, "__torch_dispatch__", None)
+    return handler not in (None, torch._C._disabled_torch_dispatch_impl)
+
+
+def has_compiled_graphs() -> bool:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
+
+
+def hide_from_compiler(function: Callable) -> None:
+    """Stop `torch.compile` from tracing a function, or what it calls, without importing it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def stored_entries(sparse: torch.Tensor) -> int:
+    return sparse._nnz()
+
+
+def nested_shapes(nested: torch.Tensor) -> list[list[int]]:
+    return nested._nested_tensor_size().tolist() if nested.size(0) else []
+
+
+def map_parts(change: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse COO or nested tensor like this one, over changed copies of its dense parts."""
+    if tensor.is_nested:
+        geometry = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+        offsets = tensor._nested_tensor_storage_offsets()
+        return torch._nested_view_from_buffer(change(tensor.values()), *geometry, offsets)
+    if tensor.layout != torch.sparse_coo:
+        raise NotImplementedError(f"{tensor.layout} tensors are not simulated")
+    indices, values = change(tensor._indices()), change(tensor._values())
+    return sparse_coo(indices, values, tensor.shape, tensor.is_coalesced())
+
+
+def sparse_coo(
+    indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int], coalesced: bool = False
+) -> torch.Tensor:
+    """Reads no values, unlike the public constructor."""
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        *(len(indices), values.dim() - 1, shape, indices, values),
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=coalesced,
+    )
+
+
+def fake_process_store() -> Any:
+    """Importing it also registers the `fake` backend, whose collectives move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+def finished_work(result: Any) -> Any:
+    """What a collective op returns once it is done."""
+    future: torch.futures.Future = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def suggested_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False inside `vmap` and `grad`, whose tensors wrap others."""
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

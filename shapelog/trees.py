@@ -1,0 +1,24 @@
+"""Walking an op's arguments and results: nested lists, tuples and dicts. Far quicker than pytree."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, list):
+        return [map_leaves(kind, change, item) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(kind, change, item) for item in tree])  # noqa: C409  (faster)
+    if isinstance(tree, dict):
+        return {key: map_leaves(kind, change, item) for key, item in tree.items()}
+    return tree
+
+
+def leaves(kind: type[T], tree: Any) -> list[T]:
+    found: list[T] = []
+    map_leaves(kind, found.append, tree)
+    return found

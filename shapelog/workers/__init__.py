@@ -1,0 +1,8 @@
+"""Isolated worker processes, for anything that may hang, exit or crash.
+
+A `Server` pays for the imports once, and forks each `Worker` from that clean state.
+"""
+
+from shapelog.workers.client import Server, Worker, WorkerFailure
+
+__all__ = ["Server", "Worker", "WorkerFailure"]

@@ -1,0 +1,229 @@
+"""The near side: starting a server, and calling functions in its workers."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any, Self
+
+from shapelog.errors import ShapeLogError
+
+# Loads this very package by its path, so that another interpreter needs only torch, and sees
+# none of the other packages that are installed beside shapelog.
+_BOOTSTRAP = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("shapelog", sys.argv[1])
+sys.modules["shapelog"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["shapelog"])
+from shapelog.workers.serve import serve
+serve(int(sys.argv[2]), sys.argv[3])
+"""
+_OUTPUT_KEPT = 16_000  # bytes, from the end
+
+
+class WorkerFailure(Exception):
+    """A task raised, or its worker crashed (`Crash`), exited (`Exit`) or hung (`Timeout`)."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(f"{kind}: {reason}" if reason else kind)
+        self.kind, self.reason = kind, reason or kind
+
+
+def _result(reply: tuple[bool, Any]) -> Any:
+    succeeded, value = reply
+    if succeeded:
+        return value
+    raise ShapeLogError(value[1]) if value[0] == "ShapeLogError" else WorkerFailure(*value)
+
+
+def _tail(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+    return file.read().decode(errors="replace")
+
+
+class Server:
+    """A process that runs `setup` once, then forks workers. Functions are `module:name`.
+
+    `setup` must start no threads and must not initialise CUDA, as neither survives a fork.
+    """
+
+    def __init__(
+        self,
+        setup: str,
+        *args: Any,
+        python: str = sys.executable,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._setup = setup, args
+        self._python = python
+        self._environment = {**os.environ, **(environment or {})}
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen | None = None
+        self._closed = False
+        self.setup_result = self._start()
+
+    def _start(self) -> Any:
+        self.scratch = Path(tempfile.mkdtemp(prefix="shapelog-"))
+        self._channel, far = socket.socketpair()
+        self._control = Connection(os.dup(self._channel.fileno()))
+        package = Path(__file__).parents[1] / "__init__.py"
+        arguments = map(str, (package, far.fileno(), self.scratch))
+        output = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            with far:
+                self._process = subprocess.Popen(
+                    [self._python, "-P", "-c", _BOOTSTRAP, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=self._environment,
+                    pass_fds=[far.fileno()],
+                    start_new_session=True,
+                )
+            try:
+                self._control.send(self._setup)
+                return _result(self._control.recv())
+            except (EOFError, OSError):
+                last_words = _tail(output).strip().rpartition("\n")[2]
+                raise WorkerFailure("Crash", f"{self._python} ended: {last_words}") from None
+        except BaseException:
+            self._stop(patience=0)
+            raise
+        finally:
+            output.close()
+
+    def _stop(self, patience: float) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+        if self._process is not None:
+            try:
+                self._process.wait(patience)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+        with self._lock:
+            self._channel.close()
+            self._control.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def fork(self, fds: list[int], folder: Path | None, environment: Mapping[str, str]) -> tuple:
+        """Gives the new worker's pid, and the scratch folder that is its own."""
+        with self._lock:
+            for last_try in (False, True):
+                if self._closed:
+                    raise WorkerFailure("Stopped", "the workers were stopped")
+                try:
+                    scratch = Path(tempfile.mkdtemp(dir=self.scratch))
+                    options = {"folder": str(folder or scratch), "environment": dict(environment)}
+                    self._control.send(("fork", options))
+                    socket.send_fds(self._channel, [b"."], fds)
+                    return self._control.recv(), scratch
+                except (EOFError, OSError):
+                    if last_try or self._closed:
+                        break
+                    self._stop(patience=0)  # someone killed it
+                    self._start()
+        raise WorkerFailure("Crash", "no worker could be started")
+
+    def reap(self, pid: int) -> tuple[int, int | None]:
+        with self._lock:
+            try:
+                self._control.send(("reap", pid))
+                return self._control.recv()
+            except (EOFError, OSError):
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                return -signal.SIGKILL, None
+
+    def close(self) -> None:
+        """Kills every worker. Safe while other threads wait for them."""
+        self._closed = True
+        self._stop(patience=10)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+
+class Worker:
+    """One process, which keeps its state between calls, and starts afresh after a failure.
+
+    It works in a scratch folder unless given `folder`, and its output is captured unless it is
+    `attached` to our own streams.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        *,
+        folder: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+        attached: bool = False,
+    ) -> None:
+        self._server = server
+        self._options = folder, environment or {}
+        self._attached = attached
+        self.pid: int | None = None
+        self.output = ""  # the end of what it printed, once it has stopped
+        self.peak_bytes: int | None = None  # likewise
+
+    def _start(self) -> None:
+        near, far = socket.socketpair()
+        self._tasks = Connection(near.detach())
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with far, Path(os.devnull).open("rb") as nothing:
+            captured = [nothing.fileno(), self._log.fileno(), self._log.fileno()]
+            fds = [far.fileno(), *([0, 1, 2] if self._attached else captured)]
+            self.pid, self._scratch = self._server.fork(fds, *self._options)
+
+    def submit(self, function: str, *args: Any) -> None:
+        if self.pid is None:
+            self._start()
+        with contextlib.suppress(OSError):  # `result` says how it died
+            self._tasks.send((function, args))
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            if not self._tasks.poll(timeout):
+                self.stop()
+                raise WorkerFailure("Timeout", f"no result after {timeout:g} s; see --timeout")
+            reply = self._tasks.recv()
+        except (EOFError, OSError):
+            code = self.stop()
+            if code < 0:
+                raise WorkerFailure("Crash", f"killed by {signal.Signals(-code).name}") from None
+            raise WorkerFailure("Exit", f"the process exited with status {code}") from None
+        if not reply[0]:
+            self.stop()  # an error on a GPU can spoil every later call
+        return _result(reply)
+
+    def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
+        self.submit(function, *args)
+        return self.result(timeout)
+
+    def stop(self) -> int:
+        if self.pid is None:
+            return 0
+        pid, self.pid = self.pid, None
+        code, self.peak_bytes = self._server.reap(pid)
+        self.output = _tail(self._log)
+        self._tasks.close()
+        self._log.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        return code
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.stop()

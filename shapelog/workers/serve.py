@@ -1,0 +1,112 @@
+"""The far side: the server process, and the workers that it forks.
+
+The server leads its own session and each worker its own process group. When the client goes
+away, however it does, the server kills every group and removes their scratch folders.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import pkgutil
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from shapelog.errors import first_line
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(control_fd: int, scratch: str) -> NoReturn:
+    channel = socket.socket(fileno=os.dup(control_fd))  # the same socket, to pass descriptors
+    control = Connection(control_fd)
+    workers: set[int] = set()
+    try:
+        _answer(control)
+        gc.freeze()  # or each worker's first collection would copy the whole heap
+        while True:
+            request, argument = control.recv()
+            if request == "fork":
+                _, fds, _, _ = socket.recv_fds(channel, 1, 4)
+                workers.add(pid := _fork(fds, argument, inherited=(control, channel)))
+                control.send(pid)
+            else:
+                # A pid that we do not know belonged to a server that was killed before us.
+                control.send(_reap(argument) if argument in workers else (-signal.SIGKILL, None))
+                workers.discard(argument)
+    except (EOFError, OSError):
+        pass
+    finally:
+        for pid in workers:
+            _reap(pid)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+
+def _reap(pid: int) -> tuple[int, int]:
+    """End a worker and all that it started. Gives its exit code and its peak memory in bytes."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    _, status, usage = os.wait4(pid, 0)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return os.waitstatus_to_exitcode(status), usage.ru_maxrss * unit
+
+
+def _fork(fds: list[int], options: dict[str, Any], inherited: tuple) -> int:
+    _flush()
+    if pid := os.fork():
+        for fd in fds:
+            os.close(fd)
+        return pid
+    try:
+        for handle in inherited:
+            handle.close()
+        _work(fds, **options)
+    finally:
+        os._exit(0)
+
+
+def _work(fds: list[int], folder: str, environment: dict[str, str]) -> None:
+    os.setsid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tasks_fd, *streams = fds
+    for target, fd in enumerate(streams):
+        os.dup2(fd, target)
+        os.close(fd)
+    os.set_inheritable(tasks_fd, False)
+    tasks = Connection(tasks_fd)
+    # If a data loader's process kept this open, the client would not see us crash.
+    os.register_at_fork(after_in_child=tasks.close)
+    os.chdir(folder)
+    os.environ.update(environment)
+    while True:
+        _answer(tasks)
+
+
+def _answer(connection: Connection) -> None:
+    """Run one task, and send back its result or the type and message of what it raised."""
+    request = connection.recv_bytes()
+    try:
+        function, args = pickle.loads(request)
+        reply = pickle.dumps((True, pkgutil.resolve_name(function)(*args)))
+    except BaseException as error:  # a model may call exit()
+        traceback.print_exc()
+        reason = f"called exit({error.code!r})" if isinstance(error, SystemExit) else error
+        reply = pickle.dumps((False, (type(error).__name__, first_line(reason))))
+    _flush()
+    connection.send_bytes(reply)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
