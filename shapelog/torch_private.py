@@ -197,3 +197,9 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 def has_storage(tensor: torch.Tensor) -> bool:
     """False inside `vmap` and `grad`, whose tensors wrap others."""
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def registered_ops() -> list[str]:
+    """Every overload that the dispatcher knows, as `aten.mm.default`."""
+    names = torch._C._dispatch_get_all_op_names()
+    return [(name if "." in name else f"{name}.default").replace("::", ".") for name in names]

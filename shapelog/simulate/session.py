@@ -22,12 +22,43 @@ def simulation() -> Iterator[Simulator]:
         for name in ("numpy", "tolist"):
             reader = _settling(getattr(torch.Tensor, name), simulator)
             stack.enter_context(mock.patch.object(torch.Tensor, name, reader))
+        stack.enter_context(mock.patch.object(torch.Tensor, "__repr__", _printing(simulator)))
+        # It redraws until every value is in range, which would have us compute whole weights.
+        stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", _normal))
         if torch.cuda.is_available():
             steer_recurrent_layers()
         if torch.distributed.is_available():
             start = _single_process(torch.distributed.init_process_group)
             stack.enter_context(mock.patch.object(torch.distributed, "init_process_group", start))
         yield stack.enter_context(simulator)
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    with torch_private.without_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _normal(tensor: torch.Tensor, mean: float, std: float, *_: Any, **__: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return tensor.normal_(mean, std)
+
+
+def _printing(simulator: Simulator) -> Callable:
+    """torch turns every mode off to print a tensor, so a kernel would escape."""
+    real_repr = torch.Tensor.__repr__
+
+    def simulated_repr(tensor: torch.Tensor, **options: Any) -> str:
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
+        if not plain or tensor.is_meta or not torch_private.has_storage(tensor):
+            return real_repr(tensor, **options)
+        with _unseen():
+            values = simulator.peek(tensor)
+        if values is not None:
+            return real_repr(values, **options)
+        return f"tensor(<simulated {list(tensor.shape)}>, dtype={tensor.dtype})"
+
+    return simulated_repr
 
 
 def _settling(read: Callable, simulator: Simulator) -> Callable:
@@ -38,7 +69,7 @@ def _settling(read: Callable, simulator: Simulator) -> Callable:
             if tensor.is_cuda and (read.__name__ == "tolist" or kwargs.get("force")):
                 tensor = tensor.cpu()
             if tensor.is_cpu and torch_private.has_storage(tensor):
-                with torch_private.without_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                with _unseen():
                     simulator.settle(tensor)
         return read(tensor, *args, **kwargs)
 

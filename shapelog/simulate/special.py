@@ -102,6 +102,8 @@ def make_directly(op: Any, arguments: dict[str, Any]) -> Any:
         targets = torch.empty_like(arguments["targets"], device="cpu")
         on_host = op is aten._use_cudnn_ctc_loss.Tensor
         return aten._use_cudnn_ctc_loss.default(**arguments | listed | ({"targets": targets} if on_host else {}))
+    if str(op).startswith("aten._use_miopen_ctc_loss"):
+        return False
     if op is aten._pin_memory.default:
         pinned = op(**arguments)
         if source := source_of(arguments["self"]):

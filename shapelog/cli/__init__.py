@@ -1,0 +1,66 @@
+"""The command line. Commands import the library when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from shapelog.cli import harvest
+from shapelog.cli.output import note
+from shapelog.errors import ShapeLogError, first_line, unknown
+from shapelog.version import __version__
+
+app = typer.Typer(
+    help="Benchmark PyTorch operators on the inputs that real models use.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS = {
+    "models": harvest.models,
+    "harvest": harvest.harvest,
+    "status": harvest.status,
+    "record": harvest.record,
+}
+for _name, _command in _COMMANDS.items():
+    # After the script's name, every word is the script's own.
+    app.command(_name, context_settings={"allow_interspersed_args": _name != "record"})(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: bool = typer.Option(False, "--version", help="Print it.")
+) -> None:
+    if context.invoked_subcommand is None:
+        print(f"shapelog {__version__}" if version else context.get_help())
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line, and give its exit status."""
+    try:
+        if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
+            raise unknown("command", arguments[0], _COMMANDS)
+        status = app(arguments, prog_name="shapelog", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
+    except ShapeLogError as error:
+        note(f"error: {error}")
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        return 141
+    except OSError as error:  # such as a full disk under a redirected stream or the scratch folder
+        note(f"error: {first_line(error)}; check free space and permissions")
+        return 2
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer's usage errors have no stable base class
+            raise
+        note(f"error: {' '.join(error.format_message().split())} See --help.")
+        return 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,156 @@
+"""The commands that make logs: models, harvest, status and record."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from shapelog.cli import options
+from shapelog.cli.output import emit, note, print_json, with_progress
+from shapelog.errors import ShapeLogError
+
+if TYPE_CHECKING:
+    from shapelog.store.status import Status
+
+Device = Annotated[
+    str, Option(metavar="D", help="auto, cuda, cpu, sim, sim:a100, sim:h100, sim:b200 or sim:cpu.")
+]
+OpFilter = Annotated[str | None, Option("--ops", metavar="OPS", help="Keep only these ops.")]
+Values = Annotated[bool, Option(help="Keep summaries of integer and boolean tensors.")]
+Force = Annotated[bool, Option("--force", help="Let a simulated run replace a real one.")]
+
+
+def models(
+    suite: options.SuiteName = "auto",
+    torchbench: options.Checkout = None,
+    everything: Annotated[bool, Option("--all", help="Canary and extended models too.")] = False,
+    json: options.Json = False,
+) -> None:
+    """List the models that can be harvested."""
+    from shapelog.report.text import table
+    from shapelog.suites import find_suite
+
+    source = find_suite(suite, torchbench)
+    names = source.models() + (source.other_models() if everything else [])
+    if json:
+        print_json({"model": name, "suite": source.name} for name in names)
+    else:
+        emit(table(["model", "suite"], [[name, source.name] for name in names]))
+        note("timm:NAME, torchvision:NAME and hf:HUB_ID_OR_FOLDER work too")
+
+
+def harvest(
+    models: Annotated[str, Option(metavar="NAMES", help="all, names, globs, timm:NAME, hf:ID.")],
+    suite: options.SuiteName = "auto",
+    torchbench: options.Checkout = None,
+    mode: Annotated[str, Option(metavar="MODES", help="train, eval, decode.")] = "train,eval",
+    device: Device = "auto",
+    dtype: Annotated[str, Option(metavar="T", help="bf16, fp16, fp32 or amp.")] = "bf16",
+    batch_size: Annotated[str | None, Option(metavar="N,...", help="Sizes to sweep.")] = None,
+    seq_len: Annotated[str | None, Option(metavar="N,...", help="Lengths to sweep.")] = None,
+    ops: OpFilter = None,
+    values: Values = True,
+    jobs: Annotated[int | None, Option(min=1, help="Workers. Default: the cores or GPUs.")] = None,
+    timeout: Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each try.")] = 900,
+    resume: Annotated[bool, Option("--resume", help="Keep the runs that are ok.")] = False,
+    force: Force = False,
+    shard: options.Shard = None,
+    download: Annotated[bool, Option("--download", help="Let torchbench download.")] = False,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Let an hf: model run its repository's code.")
+    ] = False,
+    logs: options.WriteLogs = options.LOCAL_LOGS,
+    json: options.Json = False,
+) -> int:
+    """Run models and log every operator call of one step."""
+    from shapelog.harvest.models import Settings, harvest
+    from shapelog.harvest.plan import plan_jobs
+    from shapelog.harvest.target import resolve_target
+    from shapelog.suites import find_suite
+    from shapelog.workers.shards import take_shard
+
+    permissions = {"download": download, "trust_remote_code": trust_remote_code}
+    source = find_suite(suite, torchbench)
+    planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, **permissions)
+    planned = take_shard(planned, shard)
+    settings = Settings(
+        folder=logs, ops=ops, values=values, jobs=jobs, timeout=timeout, resume=resume, force=force
+    )
+    runs = harvest(planned, resolve_target(device), settings, note)
+    statuses = []
+    try:
+        for status in with_progress(runs, len(planned), "run"):
+            statuses.append(status)
+    except KeyboardInterrupt:
+        note(f"stopped with {len(statuses)} of {len(planned)} runs kept; --resume does the rest")
+        return 130
+    return _report(statuses, logs, json)
+
+
+def _report(statuses: list["Status"], logs: Path, json: bool) -> int:
+    from shapelog.report.runs import status_summary, status_table
+
+    statuses.sort(key=lambda status: (status.model.lower(), status.run))
+    notable = [status for status in statuses if status.status != "ok" or status.notes]
+    if json:
+        print_json(map(dataclasses.asdict, statuses))
+    else:
+        emit([*(status_table(notable) if notable else []), *status_summary(statuses)])
+        note(f"the logs are in {logs}; `shapelog status` lists each run")
+    return int(any(status.status == "failed" for status in statuses))
+
+
+def status(
+    logs: options.ReadLogs = None,
+    models: Annotated[str, Option(metavar="NAMES", help="Only these models.")] = "all",
+    output: Annotated[bool, Option("--output", help="Print failed runs' output.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Show how each run of a harvest went."""
+    from shapelog.report.runs import status_summary, status_table
+    from shapelog.report.text import printable
+    from shapelog.store.select import match_names, split_list
+    from shapelog.store.status import read_statuses
+
+    # A harvest in which every run failed has statuses to show, though it has no logs.
+    failed_only = logs is None and read_statuses(options.LOCAL_LOGS)
+    folder = options.locate_logs(str(options.LOCAL_LOGS) if failed_only else logs)
+    statuses = read_statuses(folder)
+    if not statuses:
+        raise ShapeLogError(f"{folder} holds no run statuses; name a harvest's folder with --logs")
+    names = match_names("model", split_list(models), sorted({run.model for run in statuses}))
+    statuses = [run for run in statuses if run.model in names]
+    if json:
+        print_json(map(dataclasses.asdict, statuses))
+        return
+    emit([*status_table(statuses), *status_summary(statuses)])
+    failures = [run for run in statuses if run.output]
+    for run in failures if output else ():
+        emit(["", f"--- {printable(run.run)}", *map(printable, run.output.splitlines())])
+    if failures and not output:
+        note("--output prints what the failed runs printed")
+
+
+def record(
+    command: Annotated[list[str], Argument(metavar="-- SCRIPT.py [ARGS]...", show_default=False)],
+    device: Device = "auto",
+    ops: OpFilter = None,
+    values: Values = True,
+    timeout: Annotated[float | None, Option(min=0.001, metavar="SECONDS")] = None,
+    force: Force = False,
+    logs: options.WriteLogs = options.LOCAL_LOGS,
+) -> int:
+    """Log every operator call of your own script, unchanged."""
+    from shapelog.harvest.models import Settings
+    from shapelog.harvest.script import record_script
+    from shapelog.harvest.target import resolve_target
+
+    settings = Settings(folder=logs, ops=ops, values=values, timeout=timeout, force=force)
+    result = record_script(command, resolve_target(device), settings, note)
+    if result.log_file:
+        counts = f"{result.calls:,} calls of {result.signatures:,} signatures"
+        note(f"recorded {counts} in {logs / result.log_file}")
+    if result.status != "ok":
+        note(f"{result.status}: {result.fail_type}: {result.fail_reason}")
+    return 130 if result.fail_type == "KeyboardInterrupt" else int(result.status == "failed")

@@ -1,0 +1,43 @@
+"""Results go to standard output; progress and notes to standard error."""
+
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+
+def note(text: str) -> None:
+    if "tqdm" in sys.modules:
+        sys.modules["tqdm"].tqdm.write(text, file=sys.stderr)
+    else:
+        print(text, file=sys.stderr)
+
+
+def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
+    def strict(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    lines = (json.dumps({key: strict(value) for key, value in row.items()}) for row in rows)
+    emit("[" + ",\n ".join(lines) + "]")
+
+
+def emit(text: str | Sequence[str]) -> None:
+    print(text if isinstance(text, str) else "\n".join(text), flush=True)
+
+
+def with_progress(work: Any, total: int, unit: str) -> Iterator[Any]:
+    """A generator's items under a bar. It is closed however the loop ends, to stop its workers."""
+    from tqdm import tqdm
+
+    with closing(work):
+        # In a log file the bar cannot be erased, so it starts late and is redrawn seldom.
+        live = sys.stderr.isatty()
+        first = [] if live else list(itertools.islice(work, 1))
+        pace = {} if live else {"mininterval": 30, "maxinterval": 30}
+        with tqdm(total=total, unit=unit, leave=not live, file=sys.stderr, **pace) as bar:
+            for item in itertools.chain(first, work):
+                bar.update()
+                yield item

@@ -1,0 +1,18 @@
+"""Preparing the server that a harvest's workers are forked from."""
+
+import contextlib
+import importlib
+
+from shapelog.simulate import runtime
+
+# Any optimizer imports the first, and the simulator's meta kernels the others.
+_TORCH_LATE_IMPORTS = ("torch._dynamo", "torch._subclasses.fake_tensor", "unittest.mock")
+
+
+def set_up(card: str | None, libraries: list[str]) -> None:
+    if card is not None:
+        runtime.load(runtime.CARDS[card])
+    importlib.import_module("shapelog.harvest.attempt")
+    for library in (*_TORCH_LATE_IMPORTS, *libraries) if libraries else ():
+        with contextlib.suppress(Exception):  # the run that needs it will say what is wrong
+            importlib.import_module(library)

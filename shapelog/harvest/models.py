@@ -1,0 +1,141 @@
+"""A harvest of many models, on several workers."""
+
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from shapelog.errors import ShapeLogError
+from shapelog.harvest.job import Job, Recorded, Recording, Setback
+from shapelog.harvest.ladder import climb
+from shapelog.harvest.outcome import real_run_kept, store_outcome
+from shapelog.harvest.target import Target, start_server
+from shapelog.store.run import Run
+from shapelog.store.status import Status, earlier_status
+from shapelog.store.write import prepare_logs_folder
+from shapelog.workers import Server, Worker, WorkerFailure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    folder: Path
+    ops: str | None = None
+    values: bool = True
+    jobs: int | None = None
+    timeout: float | None = None
+    resume: bool = False
+    force: bool = False
+
+
+def harvest(
+    jobs: Sequence[Job], target: Target, settings: Settings, say: Callable[[str], None]
+) -> Iterator[Status]:
+    """Yields each run's status once it is stored. Closing the iterator stops the workers."""
+    prepare_logs_folder(settings.folder)
+    server, target = start_server(target, _libraries(jobs), _environment(jobs), say)
+    recording = Recording(
+        device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
+    )
+    slots: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+    for slot in target.slots(settings.jobs):
+        slots.put(slot)
+
+    def run(job: Job) -> tuple[Recorded | Setback, dict]:
+        slot = slots.get()
+        try:
+            return _run_job(job, Worker(server, environment=slot), recording, settings.timeout)
+        finally:
+            slots.put(slot)
+
+    # The server closes first, which ends whatever the threads are waiting for.
+    with ThreadPoolExecutor(slots.qsize()) as threads, server:
+        check_names(server, jobs, settings.ops)
+        running = {}
+        for job in jobs:
+            asked = _asked(job, target, settings.ops)
+            if kept := _kept(asked, settings):
+                yield kept
+            else:
+                running[threads.submit(run, job)] = asked
+        for future in as_completed(running):
+            outcome, details = future.result()
+            parts = (outcome, None) if isinstance(outcome, Recorded) else (None, outcome)
+            yield store_outcome(settings.folder, running.pop(future), *parts, settings.force, **details)
+
+
+def _libraries(jobs: Sequence[Job]) -> list[str]:
+    suites = {job.suite.name: job.suite for job in jobs}
+    return [
+        library
+        for name, suite in suites.items()
+        for library in suite.libraries([j.request.model for j in jobs if j.suite.name == name])
+    ]
+
+
+def _environment(jobs: Sequence[Job]) -> dict[str, str]:
+    # A harvest is of eager calls, so models that compile themselves are not allowed to.
+    environment = {"TORCH_COMPILE_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+    if not any(job.request.download or job.request.model.startswith("hf:") for job in jobs):
+        environment["HF_HUB_OFFLINE"] = "1"
+    return environment
+
+
+def check_names(server: Server, jobs: Sequence[Job], ops: str | None) -> None:
+    """Names that only torch or a model library can judge, before any run starts."""
+    prefixed = list({job.request.model: job for job in jobs if ":" in job.request.model}.values())
+    if prefixed or ops:
+        with Worker(server) as worker:
+            try:
+                worker.call("shapelog.harvest.attempt:check_names", prefixed, ops)
+            except WorkerFailure as failure:
+                raise ShapeLogError(f"cannot look the models up: {failure}") from failure
+
+
+def _asked(job: Job, target: Target, ops: str | None) -> Run:
+    request = job.request
+    return Run(
+        suite=job.suite.name,
+        model=request.model,
+        mode=request.mode,
+        device=target.device,
+        gpu=target.gpu,
+        dtype=job.dtype,
+        batch_size=request.batch_size,
+        seq_len=request.seq_len,
+        ops=ops,
+        execution=target.execution,
+    )
+
+
+def _kept(asked: Run, settings: Settings) -> Status | None:
+    """The status to report for a run that is not to be done again."""
+    earlier = earlier_status(settings.folder, asked)
+    if earlier is None or earlier.status != "ok":
+        return None
+    if not (settings.folder / (earlier.log_file or "")).is_file():
+        return None
+    if settings.resume and earlier.execution == asked.execution:
+        return earlier
+    if earlier.execution == "real" and asked.execution == "simulated" and not settings.force:
+        return real_run_kept(asked)
+    return None
+
+
+def _run_job(
+    job: Job, worker: Worker, recording: Recording, timeout: float | None
+) -> tuple[Recorded | Setback, dict]:
+    def attempt(job: Job, method: str) -> Recorded | Setback:
+        with worker:  # a new process each time
+            try:
+                task = "shapelog.harvest.attempt:attempt", job, method, recording
+                return worker.call(*task, timeout=timeout)
+            except WorkerFailure as failure:
+                return Setback(failure.kind, failure.reason)
+
+    start = time.monotonic()
+    outcome, notes = climb(job, attempt)
+    seconds = round(time.monotonic() - start, 2)
+    details = {"seconds": seconds, "notes": notes, "peak_bytes": worker.peak_bytes}
+    return outcome, details | {"output": worker.output}

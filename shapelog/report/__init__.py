@@ -1,0 +1,1 @@
+"""Showing logs and results: tables, plots and the HTML page. Nothing here imports torch."""

@@ -1,0 +1,96 @@
+"""Plain-text tables that fit the terminal, and short forms of numbers."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+
+_GAP = "  "
+_NARROWEST = 10  # of a column that is cut to fit
+
+
+def width() -> int:
+    return max(shutil.get_terminal_size().columns, 80) if sys.stdout.isatty() else 80
+
+
+def printable(text: str) -> str:
+    """Text from a log must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    right: Collection[str] = (),
+    elastic: Sequence[str] = (),
+) -> list[str]:
+    """Lines of a table. `right` names the columns of numbers; `elastic` ones are cut to fit.
+
+    A row may have one more cell than there are headers, which goes on lines of its own below.
+    """
+    cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(len(row[i]) for row in (headers, *cells)) for i in range(len(headers))]
+    flexible = [index for index, header in enumerate(headers) if header in elastic]
+    while flexible and sum(widths) + len(_GAP) * (len(widths) - 1) > width():
+        widest = max(flexible, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST:
+            break
+        widths[widest] -= 1
+
+    lines = []
+    for row in (headers, *cells):
+        padded = []
+        for header, cell, size in zip(headers, row, widths, strict=False):
+            cut = cell if len(cell) <= size else _shortened(cell, size)
+            padded.append(cut.rjust(size) if header in right else cut.ljust(size))
+        lines.append(_GAP.join(padded).rstrip())
+        if len(row) > len(headers) and row[-1]:
+            lines += wrap(row[-1], indent="    ", most=3)
+    return lines
+
+
+def _shortened(text: str, size: int) -> str:
+    """Names that differ tend to do so at their ends, so the middle goes."""
+    tail = (size - 2) // 3
+    return f"{text[: size - 2 - tail]}..{text[len(text) - tail :]}"
+
+
+def wrap(text: str, indent: str = "", most: int | None = None) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        width(),
+        initial_indent=indent,
+        subsequent_indent=indent or "  ",
+        max_lines=most,
+        placeholder=" ..",
+        break_on_hyphens=False,
+    )
+
+
+def quantity(number: float | None) -> str:
+    """1234567 gives 1.23M."""
+    if number is None:
+        return "-"
+    for suffix in ("", "k", "M", "G", "T", "P"):
+        if abs(number) < 999.5:
+            return f"{number:.3g}{suffix}"
+        number /= 1000
+    return f"{number:.3g}E"
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    for unit in ("us", "ms"):
+        if abs(microseconds) < 999.5:
+            return f"{microseconds:.3g}{unit}" if microseconds >= 0.01 else f"0{unit}"
+        microseconds /= 1000
+    return f"{microseconds:.3g}s"
+
+
+def percent(part: float | None, whole: float | None = 1) -> str:
+    return "-" if part is None or not whole else f"{part / whole:.1%}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

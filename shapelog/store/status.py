@@ -1,0 +1,86 @@
+"""How each run went, kept as JSON in the `_runs` folder of its logs."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.store.files import atomic, prepare_folder
+from shapelog.store.run import Run
+
+_FOLDER = "_runs"
+_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    model: str
+    mode: str | None
+    status: str  # ok, skipped or failed
+    precision: str | None = None
+    seconds: float = 0.0
+    fail_type: str | None = None
+    fail_reason: str | None = None  # also why it was skipped
+    suite: str
+    run: str
+    execution: str
+    gpu: str | None = None
+    batch_size: int | None = None
+    seq_len: int | None = None
+    calls: int | None = None
+    signatures: int | None = None
+    peak_bytes: int | None = None
+    caveats: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # why a better precision or batch was given up
+    versions: dict[str, str] = field(default_factory=dict)
+    finished: str = ""  # ISO 8601, in UTC
+    log_file: str | None = None
+    output: str = ""  # the end of what a failed run printed
+
+
+def _path(folder: Path, asked: Run) -> Path:
+    """Named by what was asked for, since a run's own sizes are known only once it is built."""
+    return folder / _FOLDER / f"{asked.file_stem}.json"
+
+
+def save_status(folder: Path, asked: Run, status: Status) -> None:
+    write_statuses(_path(folder, asked), [status])
+
+
+def write_statuses(path: Path, statuses: list[Status]) -> None:
+    prepare_folder(path.parent)
+    document = {"format": _FORMAT, "runs": [dataclasses.asdict(status) for status in statuses]}
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def merged_status_file(folder: Path) -> Path:
+    return folder / _FOLDER / "merged.json"
+
+
+def earlier_status(folder: Path, asked: Run) -> Status | None:
+    """How the same request last went. A damaged status is as good as none: the run is redone."""
+    try:
+        return next(iter(_read(_path(folder, asked))), None)
+    except ShapeLogError:
+        return None
+
+
+def read_statuses(folder: Path) -> list[Status]:
+    """The latest status of each run."""
+    found = [status for path in (folder / _FOLDER).glob("*.json") for status in _read(path)]
+    latest = {status.run: status for status in sorted(found, key=lambda status: status.finished)}
+    return sorted(latest.values(), key=lambda s: (s.model.lower(), s.mode != "train", s.run))
+
+
+def _read(path: Path) -> list[Status]:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] > _FORMAT:
+            raise ShapeLogError(f"{path} is in a newer format than this shapelog reads; upgrade it")
+        return [Status(**fields) for fields in document["runs"]]
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ShapeLogError(
+            f"{path} is not a run status ({first_line(error, 120)}); delete it and harvest again"
+        ) from error

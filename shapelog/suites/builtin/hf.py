@@ -1,0 +1,167 @@
+"""transformers models, from a config alone."""
+
+import contextlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.suites.builtin.steps import Stepper
+from shapelog.suites.builtin.table import Model
+from shapelog.suites.hub_configs import HUB_CONFIGS
+from shapelog.suites.protocol import Request, Skip, Workload
+from shapelog.trees import leaves
+
+_HEADS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "AudioClassification")
+_LANGUAGE_HEADS = ("LMHeadModel", "LM", "ForConditionalGeneration")
+
+
+def load_config(model: Model, request: Request, folder: Path) -> tuple[Any, bool]:
+    """The config, and whether it came from our table in place of the published file."""
+    from transformers import AutoConfig
+
+    if model.config is not None:
+        return AutoConfig.for_model(**model.config), model.config in HUB_CONFIGS.values()
+    local = folder / Path(model.source).expanduser()
+    source = str(local) if local.exists() else model.source
+    options = {"trust_remote_code": request.trust_remote_code}
+    with contextlib.suppress(Exception):  # the same call below reports it
+        return AutoConfig.from_pretrained(source, local_files_only=True, **options), False
+    if source in HUB_CONFIGS and not request.download:
+        return AutoConfig.for_model(**HUB_CONFIGS[source]), True
+    try:
+        return AutoConfig.from_pretrained(source, local_files_only=local.exists(), **options), False
+    except Exception as error:  # transformers and the hub's client raise many kinds
+        if "trust_remote_code" in str(error):
+            raise ShapeLogError(
+                f"{request.model} needs code from its repository; --trust-remote-code runs it"
+            ) from error
+        raise ShapeLogError(
+            f"no config for {request.model} ({first_line(error, 160)}); "
+            "name a hub id, or a folder that holds a config.json"
+        ) from error
+
+
+def _instantiate(model: Model, config: Any, request: Request) -> torch.nn.Module:
+    import transformers
+
+    options = {"trust_remote_code": request.trust_remote_code}
+    if model.config is not None:
+        return getattr(transformers, model.source).from_config(config)
+    named = getattr(transformers, (config.architectures or ["none"])[0], None)
+    if named is not None and (request.mode != "decode" or named.can_generate()):
+        return named(config)
+    heads = ("Seq2SeqLM",) if getattr(config, "is_encoder_decoder", False) else _HEADS
+    for head in heads:
+        with contextlib.suppress(ValueError):  # this kind of model has no such head
+            return getattr(transformers, f"AutoModelFor{head}").from_config(config, **options)
+    return transformers.AutoModel.from_config(config, **options)
+
+
+def build(model: Model, request: Request, batch_size: int, device: str, folder: Path) -> Workload:
+    config, stood_in = load_config(model, request, folder)
+    with torch.device(device):
+        network: Any = _instantiate(model, config, request).float()
+    training = request.mode == "train"
+    network.train(training)
+    text_config = config.get_text_config()
+    text_config.use_cache = config.use_cache = request.mode == "decode"
+    seq_len = None
+    if "input_ids" in leaves(str, network.main_input_name):
+        seq_len = _sequence_length(model, request, text_config)
+    with torch.device(device):
+        inputs = _inputs(network, batch_size, seq_len, training)
+    caveats = {"config"} if stood_in else set()
+    if request.mode == "decode":
+        if seq_len is None or not network.can_generate():
+            raise Skip("has no decode mode: it does not generate text from text")
+        decoder = _Decoder(network, inputs)
+        return Workload(
+            step=decoder.next_token,
+            prepare=decoder.fill_cache,
+            roots=decoder,
+            batch_size=batch_size,
+            seq_len=seq_len,
+            caveats=caveats,
+        )
+    algorithm: Any = torch.optim.SGD if model.optimizer == "sgd" else torch.optim.Adam
+    optimizer = algorithm(network.parameters(), lr=1e-3) if training else None
+    step = Stepper(network, [], inputs, _loss, optimizer)
+    return Workload(step=step, roots=step, batch_size=batch_size, seq_len=seq_len, caveats=caveats)
+
+
+def _sequence_length(model: Model, request: Request, config: Any) -> int:
+    assert model.seq_lens is not None
+    positions = getattr(config, "max_position_embeddings", None)
+    # Rotary positions go on for ever; a learned table ends, and a real run would crash there.
+    rotary = any(hasattr(config, name) for name in ("rope_theta", "rope_parameters", "rotary_dim"))
+    limit = None if rotary or not positions or positions < 0 else positions - (request.mode == "decode")
+    if request.seq_len is None:
+        default = model.seq_lens[request.mode == "eval"]
+        return min(default, limit or default)
+    if limit is not None and request.seq_len > limit:
+        raise Skip(f"has positions for {limit} tokens; lower --seq-len")
+    return request.seq_len
+
+
+def _inputs(network: Any, batch: int, seq_len: int | None, training: bool) -> dict[str, Any]:
+    config, accepted = network.config, inspect.signature(network.forward).parameters
+    main, inputs = leaves(str, network.main_input_name)[0], {}
+    text_config = config.get_text_config()
+
+    def tokens(length: int) -> torch.Tensor:
+        return torch.randint(text_config.vocab_size, (batch, length))
+
+    if seq_len is not None:
+        inputs["input_ids"] = tokens(seq_len)
+    predicts_tokens = type(network).__name__.endswith(_LANGUAGE_HEADS)
+    if main == "pixel_values" or ("pixel_values" in accepted and not predicts_tokens):
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        inputs["pixel_values"] = torch.randn(batch, getattr(vision, "num_channels", 3), *sides)
+    elif main == "input_features":
+        inputs[main] = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+    elif main == "input_values":
+        inputs[main] = torch.randn(batch, 160_000)  # ten seconds at 16 kHz
+    elif seq_len is None:
+        raise Skip(f"takes {main}, which shapelog cannot make up; use `shapelog record`")
+
+    target_len = seq_len or 128
+    if training and predicts_tokens:
+        inputs["labels"] = tokens(target_len)
+    elif "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = inputs["input_ids"] if seq_len else tokens(target_len)
+    if training and type(network).__name__.endswith(("ImageClassification", "SequenceClassification")):
+        inputs["labels"] = torch.randint(config.num_labels, (batch,))
+    return inputs
+
+
+def _loss(output: Any) -> torch.Tensor:
+    """The model's own loss if it has one, and otherwise the mean of its first output."""
+    loss = getattr(output, "loss", None)
+    return output[0].float().mean() if loss is None else loss
+
+
+class _Decoder:
+    """Generates the one token that follows a full cache."""
+
+    def __init__(self, network: Any, prompt: dict[str, Any]) -> None:
+        self.network, self.prompt = network, prompt
+        self.token = prompt["input_ids"][:, -1:].clone()
+        self.state: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def fill_cache(self) -> None:
+        output = self.network(**self.prompt, use_cache=True)
+        cache = "past_key_values" if "past_key_values" in output else "cache_params"
+        self.state = {cache: output[cache], "input_ids": self.token}
+        if "decoder_input_ids" in self.prompt:
+            self.state["decoder_input_ids"] = self.state.pop("input_ids")
+            self.state["encoder_outputs"] = (output.encoder_last_hidden_state,)
+
+    @torch.no_grad()
+    def next_token(self) -> None:
+        self.network(**self.state, use_cache=True)

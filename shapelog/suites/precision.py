@@ -1,0 +1,68 @@
+"""Putting any workload into a lower precision, with no help from the model."""
+
+import types
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+_MAX_DEPTH = 6
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
+
+
+def cast(root: Any, dtype: torch.dtype) -> None:
+    """Cast every module and fp32 tensor that `root` holds, wherever it keeps them."""
+    done: dict[int, tuple[Any, Any]] = {}  # holds each original, so that its id stays its own
+
+    def convert(value: Any, depth: int) -> Any:
+        if id(value) not in done:
+            done[id(value)] = value, value
+            done[id(value)] = value, convert_anew(value, depth + 1)
+        return done[id(value)][1]
+
+    def convert_anew(value: Any, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            return _cast_tensor(value, dtype)
+        if isinstance(value, torch.nn.Module):
+            for tensor in (*value.parameters(), *value.buffers()):
+                done[id(tensor)] = tensor, tensor
+            # Not `to`, which would turn complex buffers real.
+            return value.bfloat16() if dtype == torch.bfloat16 else value.half()
+        if depth > _MAX_DEPTH or isinstance(value, _OPAQUE):
+            return value
+        if type(value) is tuple:
+            return tuple(convert(item, depth) for item in value)
+        if isinstance(value, list):
+            value[:] = [convert(item, depth) for item in value]
+        elif isinstance(value, MutableMapping):
+            for key, item in list(value.items()):
+                if (converted := convert(item, depth)) is not item:
+                    value[key] = converted
+        elif isinstance(getattr(value, "__dict__", None), dict):
+            convert(vars(value), depth - 1)
+        return value
+
+    convert(root, 0)
+
+
+def _cast_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype != torch.float32:
+        return tensor
+    if tensor.is_leaf and tensor.requires_grad:  # an optimizer may hold this very object
+        tensor.data = tensor.data.to(dtype)
+        return tensor
+    return tensor.to(dtype)
+
+
+@contextmanager
+def autocast(device: str) -> Iterator[None]:
+    """bf16 autocast around a whole step, but off in its backward passes, as torch advises."""
+    backward = torch.autocast(device, enabled=False)(torch.autograd.backward)
+    # A step may update its weights and run again, so cached casts would be stale.
+    with (
+        torch.autocast(device, torch.bfloat16, cache_enabled=False),
+        mock.patch.object(torch.autograd, "backward", backward),
+    ):
+        yield

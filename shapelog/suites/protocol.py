@@ -1,0 +1,60 @@
+"""What a suite of models offers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+MODES = ("train", "eval", "decode")
+
+
+class Skip(Exception):
+    """A run that cannot happen here. The message says why, and what would let it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One model in one mode. Sizes that are None take the model's own."""
+
+    model: str
+    mode: str
+    batch_size: int | None = None
+    seq_len: int | None = None
+    download: bool = False
+    trust_remote_code: bool = False
+
+
+@dataclass(kw_only=True)
+class Workload:
+    """A built model with its inputs."""
+
+    step: Callable[[], Any]
+    roots: Any  # the object that holds its modules and inputs, for casting them
+    prepare: Callable[[], Any] = lambda: None  # runs before each step, unrecorded
+    batch_size: int | None
+    seq_len: int | None = None
+    caveats: set[str] = field(default_factory=set)
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+class Suite(Protocol):
+    name: str
+
+    def models(self) -> list[str]:
+        """What `all` means."""
+
+    def other_models(self) -> list[str]:
+        """Those that run only when named."""
+
+    def takes_seq_len(self, model: str) -> bool: ...
+
+    def libraries(self, models: Sequence[str]) -> list[str]:
+        """Modules worth importing once for all these models."""
+
+    def check(self, request: Request) -> None:
+        """In a worker: raise `ShapeLogError` if the model's name turns out to be wrong."""
+
+    def build(self, request: Request, device: str) -> Workload:
+        """In a worker, whose folder is scratch: the model in its own precision, or `Skip`."""
+
+    def adjustable_batch_size(self, request: Request) -> int | None:
+        """In a worker, after `build` was tried: the default batch size, unless it is fixed."""
