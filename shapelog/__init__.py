@@ -10,13 +10,17 @@ from shapelog.version import __version__
 
 if TYPE_CHECKING:
     from shapelog.logs import load, open_logs
+    from shapelog.rebuild.inputs import input_rule
     from shapelog.record import ShapeLog
+    from shapelog.replay.api import benchmark
 
-__all__ = ["ShapeLog", "ShapeLogError", "__version__", "construct_input", "load", "open_logs"]
+__all__ = ["ShapeLog", "ShapeLogError", "__version__", "benchmark", "construct_input", "input_rule", "load", "open_logs"]
 
 # Imported on first use: `import shapelog` must not pay for torch, pandas or pyarrow.
 _LAZY = {
     "ShapeLog": "shapelog.record",
+    "benchmark": "shapelog.replay.api",
+    "input_rule": "shapelog.rebuild.inputs",
     "load": "shapelog.logs",
     "open_logs": "shapelog.logs",
 }

@@ -45,9 +45,7 @@ def run_kernel(op: Any, key: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def has_kernel(op: OpOverload, key: str) -> bool:
-    name = op.name()
-    known = torch._C._dispatch_has_kernel(name)  # some ops exist only in TorchScript
-    return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return is_dispatched(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def composite_kernel(op: OpOverload, args: tuple) -> str | None:
@@ -89,6 +87,27 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
         )
         for argument in op._schema.arguments
     )
+
+
+def split_arguments(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Arguments by name as `args` and `kwargs`, positional wherever the schema allows."""
+    keywords, positional = dict(arguments), []
+    for parameter in parameters(op):
+        if parameter.keyword_only or parameter.name not in keywords:
+            break
+        positional.append(keywords.pop(parameter.name))
+    return positional, keywords
+
+
+def call(op: OpOverload, arguments: dict[str, Any]) -> Any:
+    """Positionally where possible: Python kernels name their arguments as they please."""
+    args, kwargs = split_arguments(op, arguments)
+    return op(*args, **kwargs)
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the ops that exist only in TorchScript's interpreter."""
+    return torch._C._dispatch_has_kernel(op.name())
 
 
 @functools.cache

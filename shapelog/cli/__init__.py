@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shapelog.cli import harvest
+from shapelog.cli import harvest, verify
 from shapelog.cli.output import note
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.version import __version__
@@ -22,6 +22,7 @@ _COMMANDS = {
     "harvest": harvest.harvest,
     "status": harvest.status,
     "record": harvest.record,
+    "verify": verify.verify,
 }
 for _name, _command in _COMMANDS.items():
     # After the script's name, every word is the script's own.

@@ -32,6 +32,7 @@ Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or FILE.py that defines ops or rules."),
 ]
+RealDevice = Annotated[str, Option(metavar="D", help="auto, cuda or cpu.")]
 LOCAL_LOGS = Path("logs/local")
 
 _FILTERS = {

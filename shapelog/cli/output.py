@@ -25,7 +25,8 @@ def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def emit(text: str | Sequence[str]) -> None:
-    print(text if isinstance(text, str) else "\n".join(text), flush=True)
+    if text:
+        print(text if isinstance(text, str) else "\n".join(text), flush=True)
 
 
 def with_progress(work: Any, total: int, unit: str) -> Iterator[Any]:

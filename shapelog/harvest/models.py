@@ -1,9 +1,8 @@
 """A harvest of many models, on several workers."""
 
-import queue
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from shapelog.store.run import Run
 from shapelog.store.status import Status, earlier_status
 from shapelog.store.write import prepare_logs_folder
 from shapelog.workers import Server, Worker, WorkerFailure
+from shapelog.workers.pool import share_out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,31 +38,19 @@ def harvest(
     recording = Recording(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
     )
-    slots: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for slot in target.slots(settings.jobs):
-        slots.put(slot)
-
-    def run(job: Job) -> tuple[Recorded | Setback, dict]:
-        slot = slots.get()
-        try:
-            return _run_job(job, Worker(server, environment=slot), recording, settings.timeout)
-        finally:
-            slots.put(slot)
-
-    # The server closes first, which ends whatever the threads are waiting for.
-    with ThreadPoolExecutor(slots.qsize()) as threads, server:
+    with server:
         check_names(server, jobs, settings.ops)
-        running = {}
+        pending = []
         for job in jobs:
-            asked = _asked(job, target, settings.ops)
-            if kept := _kept(asked, settings):
+            if kept := _kept(_asked(job, target, settings.ops), settings):
                 yield kept
             else:
-                running[threads.submit(run, job)] = asked
-        for future in as_completed(running):
-            outcome, details = future.result()
+                pending.append(job)
+        run = functools.partial(_run_job, recording=recording, timeout=settings.timeout)
+        for job, (outcome, details) in share_out(server, target.slots(settings.jobs), run, pending):
+            asked = _asked(job, target, settings.ops)
             parts = (outcome, None) if isinstance(outcome, Recorded) else (None, outcome)
-            yield store_outcome(settings.folder, running.pop(future), *parts, settings.force, **details)
+            yield store_outcome(settings.folder, asked, *parts, settings.force, **details)
 
 
 def _libraries(jobs: Sequence[Job]) -> list[str]:

@@ -8,7 +8,6 @@ from shapelog.store.select import split_list
 from shapelog.suites import MODES, Request, Suite, choose_models
 
 
-
 def plan_jobs(
     suite: Suite,
     models: str,

@@ -1,6 +1,5 @@
 """What `--device` means on this machine."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from shapelog.simulate import runtime
 from shapelog.store.run import SIMULATED_VARIABLE
 from shapelog.workers import Server, WorkerFailure
 from shapelog.workers.gpus import visible_gpus
+from shapelog.workers.pool import default_jobs
 
 DEVICES = ("auto", "cuda", "cpu", "sim", *(f"sim:{card}" for card in runtime.CARDS), "sim:cpu")
 
@@ -42,9 +42,7 @@ class Target:
         if self.device == "cuda" and not self.simulated:
             alike = [selector for selector, name in visible_gpus().items() if name == self.gpu]
             return [{"CUDA_VISIBLE_DEVICES": selector} for selector in alike][:jobs]
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        return [{}] * (jobs or (min(cores, 16) if self.simulated else 1))
+        return [{}] * (jobs or (default_jobs() if self.simulated else 1))
 
     def environment(self) -> dict[str, str]:
         if not self.simulated:

@@ -11,8 +11,8 @@ from shapelog.ops import op_matcher
 from shapelog.record.provenance import describe_run
 from shapelog.record.recorder import Recorder
 from shapelog.record.summary import readable
-from shapelog.store.run import is_simulated_process
 from shapelog.store.files import prepare_file
+from shapelog.store.run import is_simulated_process
 
 
 class ShapeLog(Recorder):

@@ -3,10 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
-
-import torch
 
 from shapelog import torch_private
 from shapelog.ops import family_of
@@ -15,7 +13,7 @@ from shapelog.record.keys import argument_keys
 from shapelog.record.origin import ModulePaths, OptimizerWatch
 from shapelog.record.summary import Peek, readable, summarise
 from shapelog.signature import Signature
-from shapelog.store.run import Entry
+from shapelog.store.run import Entry, main_device
 from shapelog.torch_private import in_backward, in_fake_mode
 
 
@@ -61,8 +59,13 @@ class Recorder(torch_private.Mode):
     def logs(self) -> dict[str, Counter[Signature]]:
         """The calls of each op so far, summed over phases."""
         logs: dict[str, Counter[Signature]] = {}
-        for entry in self.entries():
-            logs.setdefault(entry.signature.op, Counter())[entry.signature] += entry.count
+        entries = self.entries()
+        on_gpu = main_device(entries) == "cuda"
+        for entry in entries:
+            signature = entry.signature
+            if on_gpu and signature.device == "cpu":
+                signature = replace(signature, host_side=True)
+            logs.setdefault(signature.op, Counter())[signature] += entry.count
         return logs
 
     def __enter__(self) -> Self:

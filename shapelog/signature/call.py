@@ -21,6 +21,7 @@ class Signature:
     inputs: tuple[tuple[str, Value], ...]  # in the schema's order, defaults filled in
     outputs: tuple[Value, ...] = ()
     any_floats: bool = False  # floats do not count towards the id: an optimizer's change each step
+    host_side: bool = False  # a CPU call of a run on a GPU; known from the run, so not stored
 
     @cached_property
     def id(self) -> str:

@@ -82,7 +82,7 @@ class Simulator(torch_private.Mode):
         try:
             plan = self._plan(op, args, kwargs, arguments, device)
         except Exception as error:
-            if not special.lacks_meta_kernel(op, error):
+            if not special.lacks_meta_kernel(error):
                 raise
             return self._compute_now(op, arguments, device)
         if plan.eager and all(map(is_exact, tensors)):

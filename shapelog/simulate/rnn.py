@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shapelog import torch_private
-from shapelog.simulate.shapes import call_by_name, shape_rule
+from shapelog.simulate.shapes import shape_rule
 
 aten = torch.ops.aten
 _LSTM = 2
@@ -93,7 +93,7 @@ def _time_major(like: Tensor, args: dict[str, Any]) -> Tensor:
 
 @shape_rule(aten._cudnn_rnn.default)
 def _cudnn_rnn(op: Any, args: dict[str, Any]) -> tuple:
-    output, hidden, cell, _, _ = call_by_name(op, args)
+    output, hidden, cell, _, _ = torch_private.call(op, args)
     units = output.numel() // output.size(-1) * args["hidden_size"] * hidden.size(0)
     reserved = units * _RESERVED[args["mode"]] * output.itemsize + 16 if args["train"] else 0
     return (

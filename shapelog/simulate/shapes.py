@@ -50,17 +50,7 @@ def infer(op: Any, arguments: dict[str, Any], device: str) -> Any:
         if any(p.name == "device" for p in torch_private.parameters(op)):
             given["device"] = place
         rule = _RULES.get((device, op))
-        return rule(op, with_defaults(op, given)) if rule else call_by_name(op, given)
-
-
-def call_by_name(op: Any, arguments: dict[str, Any]) -> Any:
-    """Positionally where possible: Python meta kernels name their arguments as they please."""
-    remaining, positional = dict(arguments), []
-    for parameter in torch_private.parameters(op):
-        if parameter.keyword_only or parameter.name not in remaining:
-            break
-        positional.append(remaining.pop(parameter.name))
-    return op(*positional, **remaining)
+        return rule(op, with_defaults(op, given)) if rule else torch_private.call(op, given)
 
 
 def _convolution_format(args: dict[str, Any]) -> torch.memory_format:
@@ -72,7 +62,7 @@ def _convolution_format(args: dict[str, Any]) -> torch.memory_format:
 
 @shape_rule(aten.convolution.default)
 def _convolution(op: Any, args: dict[str, Any]) -> Tensor:
-    return torch.empty_like(call_by_name(op, args), memory_format=_convolution_format(args))
+    return torch.empty_like(torch_private.call(op, args), memory_format=_convolution_format(args))
 
 
 @shape_rule(aten.convolution_backward.default)

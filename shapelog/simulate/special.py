@@ -55,6 +55,13 @@ def _reads_values(op: Any) -> bool:
     return op in _DECIDED_BY or (any(tag in op.tags for tag in tags) and not ruled)
 
 
+def depends_on_values(op: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the shapes of a call's results do."""
+    if op is aten.index.Tensor:
+        return bool(masks_in(arguments["indices"]))
+    return _reads_values(op) or str(op) == "torchvision.nms.default"
+
+
 def needs_values(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> bool:
     if _reads_values(op) and arguments.get("output_size") is None:
         return True
@@ -70,7 +77,7 @@ def deciding_tensors(op: Any, arguments: dict[str, Any]) -> list[Tensor]:
     return leaves(Tensor, arguments) if _reads_values(op) or op.namespace != "aten" else []
 
 
-def lacks_meta_kernel(op: Any, error: Exception) -> bool:
+def lacks_meta_kernel(error: Exception) -> bool:
     """Whether inferring failed for want of a way to do it, not because the call is wrong."""
     if isinstance(error, NotImplementedError):
         return True

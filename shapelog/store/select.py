@@ -4,7 +4,7 @@ import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -69,11 +69,14 @@ class Selected:
 
     def tallies(self) -> list[Tally]:
         """Each distinct signature once, the most called first."""
-        columns = ["id", "op", "args", "family", "flops", "bytes", "model", "count", "caveats"]
+        columns = ["id", "op", "args", "family", "flops", "bytes", "model", "count"]
+        columns += ["caveats", "device"]
         by_id: dict[str, Tally] = {}
         for row in self.rows.select(columns).to_pylist():
             if row["id"] not in by_id:
                 signature = _parse(self.path, row["op"], row["args"])
+                if row["device"] == "cuda" and signature.device == "cpu":
+                    signature = replace(signature, host_side=True)
                 by_id[row["id"]] = Tally(signature, row["family"], row["flops"], row["bytes"])
             by_id[row["id"]].calls_by_model[row["model"]] += row["count"]
             by_id[row["id"]].caveats.update(row["caveats"] or ())

@@ -145,8 +145,9 @@ class Server:
 
     def close(self) -> None:
         """Kills every worker. Safe while other threads wait for them."""
-        self._closed = True
-        self._stop(patience=10)
+        if not self._closed:
+            self._closed = True
+            self._stop(patience=10)
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,10 @@ import functools
 import os
 from pathlib import Path
 
+from shapelog.errors import ShapeLogError, unknown
 from shapelog.workers.client import Server
+
+_REAL_DEVICES = ("auto", "cuda", "cpu")
 
 
 def _names() -> list[str]:
@@ -33,3 +36,14 @@ def visible_gpus() -> dict[str, str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     selectors = listed.split(",") if listed else map(str, range(len(names)))
     return dict(zip(map(str.strip, selectors), names, strict=False))
+
+
+def real_device(device: str) -> str:
+    """What `--device` means for a command that must run kernels."""
+    if device.startswith("sim"):
+        raise ShapeLogError("a simulated GPU runs no kernels; use --device cpu, or cuda on a GPU")
+    if device not in _REAL_DEVICES:
+        raise unknown("device", device, _REAL_DEVICES)
+    if device == "cuda" and not visible_gpus():
+        raise ShapeLogError("--device cuda needs a GPU and torch finds none; use --device cpu")
+    return "cuda" if device != "cpu" and visible_gpus() else "cpu"

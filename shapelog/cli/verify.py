@@ -1,0 +1,45 @@
+"""The `verify` command."""
+
+import dataclasses
+from collections import Counter
+from typing import Annotated
+
+from typer import Option
+
+from shapelog.cli import options
+from shapelog.cli.output import emit, print_json, with_progress
+
+
+@options.reads_logs
+def verify(
+    read: options.Reader,
+    ops: options.Ops = "all",
+    device: options.RealDevice = "auto",
+    max_bytes: Annotated[
+        float, Option(min=0, metavar="N", help="Larger calls are checked on shapes alone.")
+    ] = 256 << 20,
+    max_flops: Annotated[float, Option(min=0, metavar="N", help="Likewise costlier ones.")] = 1e9,
+    imports: options.Imports = None,
+    jobs: Annotated[int | None, Option(min=1, help="Workers. Default: the cores.")] = None,
+    timeout: Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call.")] = 120,
+    json: options.Json = False,
+) -> int:
+    """Rebuild each signature, run it once, and check its outputs against the log."""
+    from shapelog.report.text import plural, table
+    from shapelog.verify import STATUSES, Bounds, verify
+    from shapelog.workers.gpus import real_device
+
+    device = real_device(device)
+    signatures = [tally.signature for tally in read(ops).tallies()]
+    bounds = Bounds(max_bytes=max_bytes, max_flops=max_flops, timeout=timeout)
+    checks = verify(signatures, device, bounds, imports or (), jobs)
+    verdicts = sorted(with_progress(checks, len(signatures), "call"), key=lambda v: (v.op, v.id))
+    counts = Counter(verdict.status for verdict in verdicts)
+    if json:
+        print_json(map(dataclasses.asdict, verdicts))
+    else:
+        rows = [[v.id, v.op, v.status, v.reason] for v in verdicts if v.status in STATUSES[2:]]
+        emit(table(["id", "op", "status"], rows, elastic=["op"]) if rows else [])
+        totals = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES)
+        emit(f"{plural(len(verdicts), 'signature')} on {device}: {totals}")
+    return int(counts["failed"] > 0)

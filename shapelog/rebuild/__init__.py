@@ -1,0 +1,1 @@
+"""From a signature back to a call that runs."""

@@ -1,0 +1,146 @@
+"""A whole call from its signature."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapelog import torch_private
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.limits import MAX_TENSOR_BYTES
+from shapelog.rebuild import rules  # noqa: F401  (registers them)
+from shapelog.rebuild.inputs import Draft, rules_for
+from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
+from shapelog.rebuild.retarget import float_dtype, retarget
+from shapelog.rebuild.tensors import make_tensor
+from shapelog.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
+from shapelog.trees import leaves
+
+_NOT_DIFFERENTIABLE = ("running_", "save_", "total_weight")
+
+
+class InvalidInputs(ShapeLogError):
+    """Making a call's inputs went wrong: its arguments do not fit together."""
+
+
+@dataclass(frozen=True)
+class Call:
+    op: torch_private.OpOverload
+    arguments: dict[str, Any]
+
+    def run(self) -> Any:
+        return torch_private.call(self.op, self.arguments)
+
+    def written(self) -> list[Tensor]:
+        parameters = torch_private.parameters(self.op)
+        return leaves(Tensor, [self.arguments.get(p.name) for p in parameters if p.written])
+
+
+def rebuild(
+    signature: Signature,
+    device: Any = None,
+    seed: int = 0,
+    dtype: Any = None,
+    requires_grad: bool = False,
+) -> Call:
+    op = resolve_op(signature.op)
+    place = resolve_symbol(Symbol("device", str(device or signature.device)))
+    if place.type == "cuda" and not torch.cuda.is_available():
+        raise CannotRebuild("the inputs are for CUDA and there is no GPU; ask for device 'cpu'")
+    signature = retarget(signature, place.type, dtype and float_dtype(str(dtype)))
+    _check(signature, op)
+    with torch_private.without_modes(), torch.no_grad(), _seeded(seed, place):
+        try:
+            arguments = _Builder(signature, place).arguments()
+            if place.type != "meta" or signature.host_side:
+                draft = Draft(signature, arguments)
+                for make_valid in rules_for(str(op)):
+                    make_valid(draft)
+        except (RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InvalidInputs(f"cannot make inputs for {signature.op} ({cause})") from error
+    call = Call(op, arguments)
+    if requires_grad:
+        written = set(map(id, call.written()))
+        wanted = [value for k, value in arguments.items() if not k.startswith(_NOT_DIFFERENTIABLE)]
+        for tensor in leaves(Tensor, wanted):
+            if (tensor.is_floating_point() or tensor.is_complex()) and id(tensor) not in written:
+                tensor.requires_grad_()
+    return call
+
+
+def _check(signature: Signature, op: torch_private.OpOverload) -> None:
+    """Everything that can be refused before any memory is taken."""
+    parameters = torch_private.parameters(op)
+    given = signature.arguments
+    unknown = set(given) - {p.name for p in parameters}
+    missing = {p.name for p in parameters if p.required} - set(given)
+    if unknown or missing:
+        names = ", ".join(sorted(unknown | missing))
+        raise CannotRebuild(f"the log and this torch's {signature.op} disagree about {names}")
+    for spec in (*signature.input_tensors, *signature.output_tensors):
+        if spec.extent * spec.itemsize > MAX_TENSOR_BYTES:
+            raise CannotRebuild(f"{spec} is over the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, place: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
+            if place.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            yield
+
+
+class _Builder:
+    def __init__(self, signature: Signature, place: torch.device) -> None:
+        self.signature, self.place = signature, place
+        self.tensors: list[Tensor] = []
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: self.value(value) for name, value in self.signature.inputs}
+
+    def value(self, value: Value) -> Any:
+        match value:
+            case TensorSpec():
+                self.tensors.append(self.tensor(value))
+                return self.tensors[-1]
+            case tuple():
+                return [self.value(item) for item in value]
+            case Symbol("device", name):
+                return self.device(name)
+            case Symbol():
+                return resolve_symbol(value)
+            case Opaque("Generator"):
+                where = self.place if self.place.type == "cuda" else "cpu"
+                return torch.Generator(where).manual_seed(torch.initial_seed())
+            case Opaque(type_name):
+                raise CannotRebuild(f"it takes a {type_name}, of which a log holds only the type")
+        return value
+
+    def device(self, name: str) -> torch.device:
+        return self.place if name == self.place.type else resolve_symbol(Symbol("device", name))
+
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        if spec.same_as is not None:
+            return self.tensors[spec.same_as]
+        room = 0 if self.tensors else _storage_reached(self.signature)
+        if room * spec.itemsize > MAX_TENSOR_BYTES:
+            raise CannotRebuild(f"its view is over the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+        return make_tensor(spec, self.device(spec.device), room)
+
+
+def _storage_reached(signature: Signature) -> int:
+    """`as_strided` may look at more of `self`'s storage than `self` itself spans."""
+    if not signature.op.startswith("aten.as_strided"):
+        return 0
+    args = signature.arguments
+    own = args["self"].offset // args["self"].itemsize
+    view = TensorSpec(args["size"], "u8", args["stride"] or contiguous_strides(args["size"]), "cpu")
+    return view.extent + (own if args["storage_offset"] is None else args["storage_offset"])

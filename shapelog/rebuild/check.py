@@ -1,0 +1,114 @@
+"""In a worker: rebuild one signature, run it, and hold its outputs against the log."""
+
+from typing import Any
+
+import torch
+
+from shapelog import torch_private
+from shapelog.errors import first_line
+from shapelog.ops import family_of
+from shapelog.rebuild.call import InvalidInputs, rebuild
+from shapelog.rebuild.resolve import CannotRebuild, resolve_op
+from shapelog.record.describe import describe_outputs
+from shapelog.signature import Signature, TensorSpec, Value, tensors_in
+from shapelog.simulate import rnn  # noqa: F401  (its shape rules)
+from shapelog.simulate.shapes import infer
+from shapelog.simulate.special import depends_on_values, lacks_meta_kernel
+
+# Scratch space whose size a library chooses, by the position of the result.
+_WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3, "cudnn_batch_norm": 3}
+_DEVICE_LIMITS = ("not implemented for", "not supported on CPU", "mixed dtype", "Could not run")
+
+
+def check(signature: Signature, device: str, max_bytes: float, too_costly: str | None) -> tuple[str, str | None]:
+    """The status, and the reason for any but `ran`."""
+    try:
+        resolve_op(signature.op)
+        reason = too_costly or _over_size(signature, max_bytes)
+        if reason is None:
+            status, reason = _run(signature, device)
+            if status != "shape-only":
+                return status, reason
+        return _check_shapes(signature, reason)
+    except CannotRebuild as refusal:
+        return "skipped", str(refusal)
+    except InvalidInputs as error:
+        return "failed", str(error)
+
+
+def _over_size(signature: Signature, max_bytes: float) -> str | None:
+    size = signature.footprint
+    if size <= max_bytes and not signature.outputs:  # an import may not say what comes out
+        try:
+            size += sum(t.extent * t.itemsize for t in tensors_in(_inferred(signature)))
+        except Exception:
+            return None  # running it will tell
+    return f"takes {size:,} bytes, over --max-bytes" if size > max_bytes else None
+
+
+def _run(signature: Signature, device: str) -> tuple[str, str | None]:
+    moved = signature.device != device and not signature.host_side
+    op = resolve_op(signature.op)
+    kernels = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
+    if moved and device == "cpu" and not any(torch_private.has_kernel(op, k) for k in kernels):
+        return "shape-only", f"needs {signature.device}"
+    try:
+        call = rebuild(signature, device)
+        outputs = describe_outputs(call.run())
+        if device == "cuda":
+            torch.cuda.synchronize()
+    except (InvalidInputs, RuntimeError) as error:
+        if moved and any(words in str(error) for words in _DEVICE_LIMITS):
+            return "shape-only", f"needs {signature.device}: {first_line(error, 120)}"
+        raise
+    mismatch = _mismatch(signature, outputs, depends_on_values(op, call.arguments))
+    if mismatch and moved and _same_first_output(signature, outputs):
+        # Each device's kernel saves its side results in its own way, so ask the recorded one's.
+        mismatch = _mismatch(signature, _inferred(signature), False)
+    return ("failed", mismatch) if mismatch else ("ran", None)
+
+
+def _same_first_output(signature: Signature, outputs: tuple[Value, ...]) -> bool:
+    return len(outputs) > 1 and _forms(signature.outputs[:1], False) == _forms(outputs[:1], False)
+
+
+def _inferred(signature: Signature) -> tuple[Value, ...]:
+    call = rebuild(signature, "meta")
+    if family_of(signature.op) == "view" or call.op.is_view:
+        return describe_outputs(call.run())
+    return describe_outputs(infer(call.op, call.arguments, signature.device))
+
+
+def _check_shapes(signature: Signature, reason: str | None) -> tuple[str, str | None]:
+    try:
+        mismatch = _mismatch(signature, _inferred(signature), False)
+    except CannotRebuild:
+        raise
+    except Exception as error:
+        if lacks_meta_kernel(error) or isinstance(error, InvalidInputs):
+            return "skipped", f"{reason}, and its shapes cannot be checked without running it"
+        return "failed", f"{type(error).__name__}: {first_line(error)}"
+    return ("failed", mismatch) if mismatch else ("shape-only", reason)
+
+
+def _forms(outputs: tuple[Value, ...], any_size: bool) -> list[Any]:
+    return [(t.dtype, len(t.shape) if any_size else t.shape) for t in tensors_in(outputs)]
+
+
+def _mismatch(signature: Signature, outputs: tuple[Value, ...], any_size: bool) -> str | None:
+    """A kernel may or may not return a gradient that nobody asked for, so a logged None is free."""
+    skipped = _WORKSPACES.get(signature.op.split(".")[1])
+    mask = signature.arguments.get("output_mask") or ()
+    if signature.outputs and len(signature.outputs) != len(outputs):
+        return f"it gave {len(outputs)} outputs, and the log has {len(signature.outputs)}"
+    for index, (logged, found) in enumerate(zip(signature.outputs, outputs, strict=False)):
+        if logged is None or index == skipped or (index < len(mask) and not mask[index]):
+            continue
+        if _forms((logged,), any_size) != _forms((found,), any_size):
+            return f"output {index} is {_text(found)}, and the log has {_text(logged)}"
+    return None
+
+
+def _text(value: Value) -> str:
+    tensors: list[TensorSpec] = list(tensors_in(value))
+    return ", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors[:4]) or "no tensor"

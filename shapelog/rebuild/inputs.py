@@ -1,0 +1,154 @@
+"""What a rule works with: a call's arguments, and ways to give them valid values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shapelog import torch_private
+from shapelog.ops import op_matcher
+from shapelog.rebuild.tensors import assign, distinct_part
+from shapelog.signature import Signature, TensorSpec
+from shapelog.trees import leaves
+
+
+class Draft(Mapping[str, Any]):
+    """A call's arguments by name. Assigning to a tensor copies values into its recorded layout."""
+
+    def __init__(self, signature: Signature, arguments: dict[str, Any]) -> None:
+        self.signature = signature
+        self._arguments = arguments
+        tensors = leaves(Tensor, arguments)
+        self._specs = dict(zip(map(id, tensors), signature.input_tensors, strict=True))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._arguments[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arguments)
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        assign(self[name], values.to(self[name].device))
+
+    def _spec(self, tensor: Tensor) -> TensorSpec:
+        return self._specs[id(tensor)]
+
+
+def change(draft: Draft, names: str, function: Callable[[Tensor], Tensor]) -> None:
+    """Pass the values of whichever of these floating-point arguments exist through `function`."""
+    for tensor in leaves(Tensor, [draft.get(name) for name in names.split()]):
+        if tensor.is_floating_point() and tensor.layout == torch.strided:
+            values = distinct_part(tensor)
+            assign(tensor, function(values if values.itemsize > 1 else values.float()))
+
+
+def positive(values: Tensor) -> Tensor:
+    return values.abs() + 0.1
+
+
+def probability(values: Tensor) -> Tensor:
+    return values.sigmoid().clamp(0.01, 0.99)
+
+
+def is_summarised(draft: Draft, tensor: Tensor) -> bool:
+    return draft._spec(tensor).summary is not None
+
+
+def spread(draft: Draft, indices: Tensor | None, bound: int, also: int | None = None) -> None:
+    """Make `indices` valid for `bound` choices, and not all alike.
+
+    Values drawn from a summary are kept if they are both. `also` is one more valid value.
+    """
+    if indices is None or indices.numel() == 0 or indices.layout != torch.strided:
+        return
+    if summary := draft._spec(indices).summary:
+        low = summary.next_low if summary.low == also else summary.low
+        least = -bound if also is None else 0
+        if least <= low and summary.high < bound and summary.low < summary.high:
+            return
+    shape, bound = distinct_part(indices).shape, max(bound, 1)
+    if indices.dtype != torch.int64:
+        bound = min(bound, torch.iinfo(indices.dtype).max)
+    values = torch.randint(bound, shape, device=indices.device)
+    if values.numel() > 1 and not values.any():
+        values.view(-1)[0] = bound - 1
+    assign(indices, values)
+
+
+def partition(total: int, parts: int, device: torch.device) -> Tensor:
+    """`parts + 1` sorted boundaries, from 0 to `total`."""
+    cuts = torch.randint(total + 1, (parts + 1,), device=device).sort().values
+    cuts[0], cuts[-1] = 0, total if parts else 0
+    return cuts
+
+
+def from_forward(draft: Draft, op: Any, results: str, **given: Any) -> None:
+    """Run the forward op on a backward call's own arguments, and take the `results` that it saved.
+
+    `results` names an argument for each of the op's outputs, or `_`.
+    """
+    known = {**draft, **given}
+    names = [p.name for p in torch_private.parameters(op)]
+    try:
+        with torch.enable_grad():  # some kernels save nothing otherwise
+            outputs = op(**{name: known[name] for name in names if name in known})
+    except NotImplementedError:  # this device cannot run the backward op either
+        return
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    for name, value in zip(results.split(), outputs, strict=False):
+        target = draft.get(name)
+        if not isinstance(target, Tensor) or not isinstance(value, Tensor):
+            continue
+        if (target.shape, target.dtype, target.device) == (value.shape, value.dtype, value.device):
+            draft[name] = value
+        else:  # another device, dtype or library version saves it in another form
+            draft._arguments[name] = value
+
+
+Rule = TypeVar("Rule", bound=Callable[[Draft], None])
+_RULES: list[tuple[Callable[[str], bool], Callable[[Draft], None]]] = []
+_USER_RULES: list[tuple[Callable[[str], bool], Callable[[Draft], None]]] = []
+
+
+def input_rule(*ops: Any) -> Callable[[Rule], Rule]:
+    """Registers a function that makes an op's rebuilt inputs valid. It runs after our own rules.
+
+    The function gets the arguments by name, already made, and assigns to those that need other
+    values. torch's random functions are seeded while it runs.
+
+        @shapelog.input_rule("mylib::lookup")
+        def valid_rows(args):
+            args["rows"] = torch.randint(len(args["table"]), args["rows"].shape)
+    """
+    matches = op_matcher(",".join(map(str, ops)))
+
+    def register(function: Rule) -> Rule:
+        _USER_RULES.append((matches, function))
+        return function
+
+    return register
+
+
+def rule(patterns: str) -> Callable[[Rule], Rule]:
+    """For our own rules: globs over op names, which cover in-place and `_foreach_` forms too."""
+
+    def matches(op: str) -> bool:
+        namespace, name, _ = op.split(".")
+        name = name.removesuffix("_").removeprefix("_foreach_")
+        ours = namespace in ("aten", "torchvision")
+        return ours and any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+    def register(function: Rule) -> Rule:
+        _RULES.append((matches, function))
+        return function
+
+    return register
+
+
+def rules_for(op: str) -> list[Callable[[Draft], None]]:
+    return [function for matches, function in (*_RULES, *_USER_RULES) if matches(op)]

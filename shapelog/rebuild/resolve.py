@@ -1,0 +1,74 @@
+"""From names in a log to torch's objects. A log is data, so only harmless ops are found."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import re
+from typing import Any
+
+import torch
+
+from shapelog import torch_private
+from shapelog.errors import ShapeLogError
+from shapelog.signature import DTYPES, Symbol
+from shapelog.torch_private import OpOverload
+
+RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
+_NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
+_OUTSIDE_NAMESPACES = re.compile(r".*c10d.*|symm_mem|_dtensor|fsdp|debugprims|image|video_reader")
+_OUTSIDE_WORDS = re.compile(r"(?:^|_)(?:file|filename|filepath|path|url|uri|socket|print)(?:_|$)")
+_SYMBOL_TYPES = {
+    "dtype": torch.dtype,
+    "layout": torch.layout,
+    "memory_format": torch.memory_format,
+    "qscheme": torch.qscheme,
+}
+
+
+class CannotRebuild(ShapeLogError):
+    """The call is in the log, but cannot be made again here."""
+
+
+def find_op(name: str) -> OpOverload | None:
+    match = _NAME.fullmatch(RENAMED.get(name, name))
+    if match is None:
+        return None
+    if match[1] == "torchvision":
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torchvision")
+    try:
+        op = functools.reduce(getattr, match.groups(), torch.ops)
+    except (AttributeError, RuntimeError):
+        return None
+    return op if isinstance(op, OpOverload) else None
+
+
+def resolve_op(name: str) -> OpOverload:
+    namespace, _, rest = name.partition(".")
+    if namespace == "higher_order":
+        raise CannotRebuild(f"{name} takes functions, which a log does not hold")
+    op = find_op(name)
+    if op is None and namespace == "aten":
+        raise CannotRebuild(f"torch {torch.__version__} has no {name}")
+    if op is None:
+        raise CannotRebuild(f"{name} is not defined; name its module with --import")
+    words = [rest.partition(".")[0]]
+    words += [p.name for p in torch_private.parameters(op) if "str" in p.type]
+    reaches_out = _OUTSIDE_NAMESPACES.fullmatch(namespace) or any(map(_OUTSIDE_WORDS.search, words))
+    if reaches_out or not torch_private.is_dispatched(op):
+        raise CannotRebuild(f"{name} is refused: it may touch files, the network or the terminal")
+    return op
+
+
+def resolve_symbol(symbol: Symbol) -> Any:
+    if symbol.kind == "device":
+        with contextlib.suppress(RuntimeError):
+            return torch.device(symbol.name)
+    elif isinstance(found := vars(torch).get(symbol.name), _SYMBOL_TYPES[symbol.kind]):
+        return found
+    raise CannotRebuild(f"torch {torch.__version__} has no {symbol.kind} {symbol.name!r}")
+
+
+def resolve_dtype(short: str) -> torch.dtype:
+    return resolve_symbol(Symbol("dtype", DTYPES[short].torch_name if short in DTYPES else short))
