@@ -1,9 +1,13 @@
 """Stored logs as Python objects: counters of signatures, or a DataFrame."""
 
+import contextlib
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
+from shapelog.ops import named_sizes
 from shapelog.signature import Signature
 from shapelog.store.places import locate
 from shapelog.store.select import Selection, select
@@ -13,13 +17,50 @@ if TYPE_CHECKING:
 
 
 def open_logs(path: str | Path | None = None) -> dict[str, Counter[Signature]]:
-    """The calls of each op in a log file or folder, summed over phases and runs."""
+    """The calls of each op, summed over phases and runs.
+
+    `path` is a log file or folder, a pickle of the original ShapeLog, or `"reference"`. Without
+    it: `logs/local` if that holds logs, else the reference logs.
+    """
+    source = locate(path)
+    if _is_pickle(source):
+        from shapelog.formats.importing import read_foreign  # imports torch
+
+        calls = [(entry.signature, entry.count) for entry in read_foreign(source)[1]]
+    else:
+        calls = [(tally.signature, tally.count) for tally in select(source, Selection()).tallies()]
     logs: dict[str, Counter[Signature]] = {}
-    for tally in select(locate(path), Selection()).tallies():
-        logs.setdefault(tally.signature.op, Counter())[tally.signature] = tally.count
+    for signature, count in calls:
+        logs.setdefault(signature.op, Counter())[signature] += count
     return logs
 
 
+def _is_pickle(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(1) == b"\x80"
+    return False
+
+
 def load(path: str | Path | None = None, op: str | None = None) -> "pd.DataFrame":
-    """One row per signature, phase and run."""
-    return select(locate(path), Selection(ops=op or "all")).rows.to_pandas()
+    """One row per signature, phase and run, with lists as tuples so that `groupby` takes them.
+
+    `op` keeps only those ops, and adds their named sizes as columns, such as `m`, `n` and `k`.
+    `path` is as for `open_logs`, pickles apart.
+    """
+    import pandas as pd
+
+    selected = select(locate(path), Selection(ops=op or "all"))
+    rows = selected.rows
+    lists = [column.name for column in rows.schema if pa.types.is_list(column.type)]
+    frame = rows.drop_columns(lists).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    for name in lists:
+        frame[name] = pd.Series(map(_tuples, rows[name].to_pylist()), dtype=object)
+    frame = frame[rows.column_names].astype({"count": "int64"})
+    if op is None:
+        return frame
+    sizes = pd.DataFrame(map(named_sizes, selected.signatures()), dtype=object)
+    return pd.concat([frame, sizes.infer_objects().convert_dtypes(convert_integer=True)], axis=1)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

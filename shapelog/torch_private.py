@@ -48,19 +48,24 @@ def has_kernel(op: OpOverload, key: str) -> bool:
     return is_dispatched(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def composite_kernel(op: OpOverload, args: tuple) -> str | None:
-    """The kernel by which autograd splits this call up before any mode sees it, if it does.
+def is_composite(op: OpOverload, backend: str) -> bool:
+    """Whether autograd splits this op into others before any mode sees it."""
+    own = has_kernel(op, backend) or has_kernel(op, "CompositeExplicitAutograd")
+    return has_kernel(op, "CompositeImplicitAutograd") and not own
 
-    Under `inference_mode` that step is skipped, and ops such as `linear` arrive whole.
+
+def composite_kernel(op: OpOverload, args: tuple) -> str | None:
+    """The kernel that splits this call up, if one does.
+
+    Under `inference_mode` autograd is skipped, and ops such as `linear` reach a mode whole.
     """
     if not has_kernel(op, "CompositeImplicitAutograd"):
         return None
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     backend = "CUDA" if any(tensor.is_cuda for tensor in tensors) else "CPU"
-    if has_kernel(op, backend) or has_kernel(op, "CompositeExplicitAutograd"):
+    has_own_kernels = any(t.is_nested or t.is_quantized or t.is_mkldnn for t in tensors)
+    if has_own_kernels or not is_composite(op, backend):
         return None
-    if any(tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn for tensor in tensors):
-        return None  # these have kernels of their own
     override = f"Autograd{backend}"
     return override if has_kernel(op, override) else "CompositeImplicitAutograd"
 

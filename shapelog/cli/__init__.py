@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shapelog.cli import harvest, verify
+from shapelog.cli import formats, harvest, verify
 from shapelog.cli.output import note
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.version import __version__
@@ -23,6 +23,8 @@ _COMMANDS = {
     "status": harvest.status,
     "record": harvest.record,
     "verify": verify.verify,
+    "import": formats.import_,
+    "export": formats.export,
 }
 for _name, _command in _COMMANDS.items():
     # After the script's name, every word is the script's own.

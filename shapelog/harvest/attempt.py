@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 
+from shapelog import torch_private
 from shapelog.errors import ShapeLogError, first_line
 from shapelog.harvest.job import Job, Recorded, Recording, Setback
-from shapelog.ops import op_matcher
+from shapelog.ops import op_matcher, select_ops
 from shapelog.record import Recorder
 from shapelog.record.provenance import describe_run
 from shapelog.record.summary import readable
@@ -22,17 +25,27 @@ _CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @contextlib.contextmanager
 def recording_tools(recording: Recording) -> Iterator[tuple[Recorder, set[str]]]:
     """Inside the simulator if there is one: a recorder, not yet on, and the simulator's caveats."""
-    with simulation() if recording.simulated else contextlib.nullcontext() as simulator:
+    with (
+        mock.patch.object(torch, "compile", _staying_eager(torch.compile)),
+        simulation() if recording.simulated else contextlib.nullcontext() as simulator,
+    ):
         peek = simulator.peek if simulator else readable
         wanted = op_matcher(recording.ops) if recording.ops else None
         recorder = Recorder(wanted, peek if recording.values else None)
         yield recorder, simulator.caveats if simulator else set()
 
 
-def check_names(jobs: list[Job], ops: str | None) -> None:
-    from shapelog import torch_private
-    from shapelog.ops import select_ops
+def _staying_eager(compile_: Callable) -> Callable:
+    """Fused kernels would hide their calls. Other backends stay: `flex_attention` needs them."""
 
+    def compile_unless_fusing(*args: Any, **options: Any) -> Any:
+        fuses = options.get("backend", "inductor") in ("inductor", "cudagraphs", None)
+        return compile_(*args, **options | ({"disable": True, "fullgraph": False} if fuses else {}))
+
+    return compile_unless_fusing
+
+
+def check_names(jobs: list[Job], ops: str | None) -> None:
     if ops is not None:
         select_ops(",".join(_aten_terms(ops)) or "all", torch_private.registered_ops())
     for job in jobs:

@@ -63,8 +63,7 @@ def _libraries(jobs: Sequence[Job]) -> list[str]:
 
 
 def _environment(jobs: Sequence[Job]) -> dict[str, str]:
-    # A harvest is of eager calls, so models that compile themselves are not allowed to.
-    environment = {"TORCH_COMPILE_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+    environment = {"TOKENIZERS_PARALLELISM": "false"}
     if not any(job.request.download or job.request.model.startswith("hf:") for job in jobs):
         environment["HF_HUB_OFFLINE"] = "1"
     return environment

@@ -25,7 +25,7 @@ def record_script(
     if not script.is_file():
         raise ShapeLogError(f"{script} is not a file; write `shapelog record -- SCRIPT.py [ARGS]`")
     prepare_logs_folder(settings.folder)
-    environment = {"TORCH_COMPILE_DISABLE": "1", "PYTHONUNBUFFERED": "1"}
+    environment = {"PYTHONUNBUFFERED": "1"}
     server, target = start_server(target, [], environment, say)
     recording = Recording(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values

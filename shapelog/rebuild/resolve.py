@@ -11,6 +11,7 @@ import torch
 
 from shapelog import torch_private
 from shapelog.errors import ShapeLogError
+from shapelog.ops import packet_of
 from shapelog.signature import DTYPES, Symbol
 from shapelog.torch_private import OpOverload
 
@@ -42,6 +43,20 @@ def find_op(name: str) -> OpOverload | None:
     except (AttributeError, RuntimeError):
         return None
     return op if isinstance(op, OpOverload) else None
+
+
+def overloads_of(name: str) -> list[OpOverload]:
+    """Those that the dispatcher has of an op such as `aten::mul`."""
+    found = (find_op(op) for op in _ops_by_packet().get(name.replace("::", "."), ()))
+    return [op for op in found if op is not None]
+
+
+@functools.cache
+def _ops_by_packet() -> dict[str, list[str]]:
+    packets: dict[str, list[str]] = {}
+    for op in sorted(torch_private.registered_ops(), key=lambda op: (len(op), op)):
+        packets.setdefault(packet_of(op), []).append(op)
+    return packets
 
 
 def resolve_op(name: str) -> OpOverload:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shapelog.errors import ShapeLogError, first_line
 from shapelog.signature import codec
 from shapelog.signature.values import TensorSpec, Value, tensors_in, to_text
 
@@ -60,14 +59,15 @@ class Signature:
         return _dumps({**document, "any_floats": True} if self.any_floats else document)
 
     @classmethod
-    def from_json(cls, op: str, text: str) -> "Signature":
+    def parse(cls, op: str, text: str) -> "Signature":
+        """The inverse of `to_json`. Raises ValueError on anything that it cannot have written."""
         try:
             document = json.loads(text, parse_constant=_refuse)
             inputs = tuple((name, codec.decode(data)) for name, data in document["inputs"].items())
             outputs = tuple(map(codec.decode, document["outputs"]))
-            return cls(op, inputs, outputs, document.get("any_floats") is True)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
-            raise ShapeLogError(f"damaged arguments for {op}: {first_line(error)}") from error
+        except (TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+        return cls(op, inputs, outputs, document.get("any_floats") is True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Signature) and self.id == other.id

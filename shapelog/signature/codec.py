@@ -67,6 +67,10 @@ def decode(data: Any, depth: int = 0) -> Value:
         raise ValueError(f"lists nest more than {MAX_NESTING} deep")
     if isinstance(data, list):
         return tuple(decode(item, depth + 1) for item in data)
+    if isinstance(data, int) and abs(data) >= 2**64:
+        raise ValueError("an integer is wider than 64 bits")
+    if isinstance(data, str):
+        data.encode()  # refuses a lone surrogate, which Parquet cannot store
     if not isinstance(data, dict):
         return data
     match list(data.items()):

@@ -86,6 +86,10 @@ class TensorSpec:
         return DTYPES[self.dtype].itemsize if self.dtype in DTYPES else 1
 
     @property
+    def torch_dtype(self) -> str:
+        return DTYPES[self.dtype].torch_name if self.dtype in DTYPES else self.dtype
+
+    @property
     def is_floating(self) -> bool:
         return self.dtype.startswith(("f", "bf"))
 

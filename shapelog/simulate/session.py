@@ -27,6 +27,7 @@ def simulation() -> Iterator[Simulator]:
         stack.enter_context(mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", _normal))
         if torch.cuda.is_available():
             steer_recurrent_layers()
+            torch.empty(1, device="cuda")  # starts the allocator before a script asks for another
         if torch.distributed.is_available():
             start = _single_process(torch.distributed.init_process_group)
             stack.enter_context(mock.patch.object(torch.distributed, "init_process_group", start))

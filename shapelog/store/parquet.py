@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shapelog.errors import ShapeLogError, first_line
+from shapelog.limits import check_parquet_size
 from shapelog.store.files import atomic
 
 _KEY = b"shapelog"
@@ -29,6 +30,7 @@ def open_parquet(path: Path, kind: str, newest: int) -> Iterator[tuple[pq.Parque
     try:
         with path.open("rb") as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
+            check_parquet_size(file)
             yield file, _checked_header(path, file, kind, newest)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise ShapeLogError(f"cannot read {path}: {error.strerror}; check the path") from error

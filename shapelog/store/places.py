@@ -3,6 +3,7 @@
 from pathlib import Path
 
 LOCAL = Path("logs/local")
+STATUS_FOLDER = "_runs"  # inside a logs folder, which it also marks as one
 
 
 def reference_folder() -> Path:

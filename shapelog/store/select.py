@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shapelog.errors import ShapeLogError, unknown
+from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.ops import named_sizes, related_ops, select_ops
 from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.read import read_rows
@@ -50,6 +50,7 @@ class Tally:
     bytes: int | None
     calls_by_model: Counter[str] = field(default_factory=Counter)
     caveats: set[str] = field(default_factory=set)
+    simulated: bool = False  # whether any of its calls come from a simulated run
 
     @property
     def count(self) -> int:
@@ -59,6 +60,16 @@ class Tally:
     def models(self) -> list[str]:
         """Those that call it most come first."""
         return [model for model, _ in self.calls_by_model.most_common()]
+
+    def facts(self) -> dict[str, Any]:
+        """What every table of signatures starts from."""
+        signature = self.signature
+        return {
+            **{"id": signature.id, "op": signature.op, "signature": str(signature)},
+            **{"count": self.count, "models": self.models, "family": self.family},
+            **{"flops": self.flops, "bytes": self.bytes, "simulated": self.simulated},
+            "caveats": sorted(self.caveats),
+        }
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Selected:
     def tallies(self) -> list[Tally]:
         """Each distinct signature once, the most called first."""
         columns = ["id", "op", "args", "family", "flops", "bytes", "model", "count"]
-        columns += ["caveats", "device"]
+        columns += ["caveats", "device", "execution"]
         by_id: dict[str, Tally] = {}
         for row in self.rows.select(columns).to_pylist():
             if row["id"] not in by_id:
@@ -80,6 +91,7 @@ class Selected:
                 by_id[row["id"]] = Tally(signature, row["family"], row["flops"], row["bytes"])
             by_id[row["id"]].calls_by_model[row["model"]] += row["count"]
             by_id[row["id"]].caveats.update(row["caveats"] or ())
+            by_id[row["id"]].simulated |= row["execution"] == "simulated"
         return [by_id[key] for key in sorted(by_id, key=lambda key: (-by_id[key].count, key))]
 
     def signatures(self) -> list[Signature]:
@@ -91,9 +103,10 @@ class Selected:
 
 def _parse(path: Path, op: str, args: str) -> Signature:
     try:
-        return Signature.from_json(op, args)
-    except ShapeLogError as error:
-        raise ShapeLogError(f"{path} has {error}; harvest or import it again") from error
+        return Signature.parse(op, args)
+    except ValueError as error:
+        cause = f"damaged arguments for {op} ({first_line(error, 120)})"
+        raise ShapeLogError(f"{path} has {cause}; harvest or import it again") from error
 
 
 def split_list(text: str) -> list[str]:

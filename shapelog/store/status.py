@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shapelog.errors import ShapeLogError, first_line
 from shapelog.store.files import atomic, prepare_folder
+from shapelog.store.places import STATUS_FOLDER
 from shapelog.store.run import Run
 
-_FOLDER = "_runs"
 _FORMAT = 1
 
 
@@ -41,7 +41,7 @@ class Status:
 
 def _path(folder: Path, asked: Run) -> Path:
     """Named by what was asked for, since a run's own sizes are known only once it is built."""
-    return folder / _FOLDER / f"{asked.file_stem}.json"
+    return folder / STATUS_FOLDER / f"{asked.file_stem}.json"
 
 
 def save_status(folder: Path, asked: Run, status: Status) -> None:
@@ -56,7 +56,7 @@ def write_statuses(path: Path, statuses: list[Status]) -> None:
 
 
 def merged_status_file(folder: Path) -> Path:
-    return folder / _FOLDER / "merged.json"
+    return folder / STATUS_FOLDER / "merged.json"
 
 
 def earlier_status(folder: Path, asked: Run) -> Status | None:
@@ -69,7 +69,7 @@ def earlier_status(folder: Path, asked: Run) -> Status | None:
 
 def read_statuses(folder: Path) -> list[Status]:
     """The latest status of each run."""
-    found = [status for path in (folder / _FOLDER).glob("*.json") for status in _read(path)]
+    found = [status for path in (folder / STATUS_FOLDER).glob("*.json") for status in _read(path)]
     latest = {status.run: status for status in sorted(found, key=lambda status: status.finished)}
     return sorted(latest.values(), key=lambda s: (s.model.lower(), s.mode != "train", s.run))
 

@@ -1,14 +1,15 @@
 """Writing runs into log files and folders."""
 
+import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
 
 from shapelog.errors import ShapeLogError
-from shapelog.store.files import prepare_folder
+from shapelog.store.files import prepare_file, prepare_folder
 from shapelog.store.parquet import write_parquet
-from shapelog.store.places import log_files
+from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.read import open_log, read_rows
 from shapelog.store.run import Entry, Run
 from shapelog.store.schema import FORMAT, pandas_metadata, to_table
@@ -40,6 +41,24 @@ def prepare_logs_folder(folder: Path) -> None:
                     "name another folder with --logs"
                 )
     prepare_folder(folder)
+    prepare_folder(folder / STATUS_FOLDER)
+
+
+def prepare_output(path: Path) -> None:
+    """Check where a file that is not a log is to go. Beside logs, it would break their table."""
+    if _is_log(path):
+        raise ShapeLogError(f"{path} is a log, and would be lost; name another file")
+    if (path.parent / STATUS_FOLDER).is_dir():
+        raise ShapeLogError(f"{path.parent} is a logs folder; write {path.name} somewhere else")
+    prepare_file(path)
+
+
+def _is_log(path: Path) -> bool:
+    with contextlib.suppress(ShapeLogError):
+        if path.suffix.lower() == ".parquet":
+            with open_log(path):
+                return True
+    return False
 
 
 def save_run(folder: Path, run: Run, entries: Iterable[Entry], force: bool = False) -> Path:

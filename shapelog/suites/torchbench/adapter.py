@@ -13,7 +13,7 @@ import torch
 
 from shapelog.errors import first_line
 from shapelog.suites.protocol import Request, Skip, Workload
-from shapelog.suites.torchbench.inputs import generate_missing, missing_data
+from shapelog.suites.torchbench.inputs import generate_missing, missing_data, stand_in_for_clip_inputs
 from shapelog.suites.torchbench.mirror import enter_mirror
 from shapelog.suites.torchbench.offline import NoDownload, go_offline
 
@@ -45,8 +45,12 @@ def build(checkout: Path, package: str | None, request: Request, device: str) ->
         caveats |= generate_missing(mirror, request.model, request.batch_size)
         if not request.download:
             go_offline(caveats)
+        model_class = _model_class(package, request.model)
+        if request.model == "hf_clip" and not request.download:
+            stand_in_for_clip_inputs(sys.modules[model_class.__module__])
+            caveats.add("data")
         # Its own bf16 reaches only some modules and inputs, so we start from fp32 and cast.
-        model = _model_class(package, request.model)(
+        model = model_class(
             test=request.mode,
             device=device,
             batch_size=request.batch_size,
@@ -130,12 +134,14 @@ def _explained(request: Request) -> Iterator[None]:
         yield
     except Exception as error:
         if _is_refusal(error):
-            reason = first_line(error) or "not implemented"
-            raise Skip(f"torchbench does not run its {request.mode} here: {reason}") from error
+            reason = "" if "_BSIZE is not implemented" in str(error) else first_line(error)
+            raise Skip(f"has no {request.mode} mode{reason and ' here: '}{reason}") from error
         cause: BaseException | None = error
         while cause is not None:
             if isinstance(cause, NoDownload):
                 raise Skip(str(cause)) from error
+            if type(cause).__name__ == "LocalEntryNotFoundError" and not request.download:
+                raise Skip("needs files from the Hugging Face hub; --download fetches them") from error
             if isinstance(cause, ModuleNotFoundError) and cause.name:
                 raise Skip(_missing_module(cause.name, request.model)) from error
             cause = cause.__cause__ or cause.__context__

@@ -6,6 +6,8 @@ Each row names what the model looks for, relative to `torchbenchmark/`, and how 
 import pickle
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +15,11 @@ import torch
 Maker = Callable[[Path, int], None]  # the path to make, and the batch size
 
 
-def _image(path: Path, width: int, height: int, mode: str = "RGB") -> None:
+def _image(path: Path, width: int, height: int) -> None:
     from PIL import Image
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.linear_gradient("L").resize((width, height)).convert(mode).save(path)
+    Image.linear_gradient("L").resize((width, height)).convert("RGB").save(path)
 
 
 def _slow_motion_clips(folder: Path, batch_size: int) -> None:
@@ -36,7 +38,7 @@ def _omniglot_tasks(path: Path, _: int) -> None:
 
 
 def _observation(path: Path, _: int) -> None:
-    path.write_bytes(pickle.dumps(np.zeros((3, 84, 84), np.uint8)))
+    path.write_bytes(pickle.dumps(np.zeros((9, 84, 84), np.uint8)))
 
 
 def _faces(folder: Path, batch_size: int) -> None:
@@ -52,8 +54,12 @@ def _unpaired_images(folder: Path, _: int) -> None:
 
 
 def _matting_frames(folder: Path, batch_size: int) -> None:
+    from PIL import Image
+
     _image(folder / "frame.png", 640, 640)
-    _image(folder / "mask.png", 640, 640, "L")
+    person = Image.new("L", (640, 640))
+    person.paste(255, (240, 240, 400, 400))
+    person.save(folder / "mask.png")
     row = ";".join(f"{{scriptdir}}/{'mask' if column == 2 else 'frame'}.png" for column in range(8))
     (folder / "Video_data_train.csv").write_text("\n".join(["a;b;c;d;e;f;g;h", *[row] * batch_size]))
 
@@ -65,17 +71,28 @@ def _labelled_squares(folder: Path, batch_size: int) -> None:
         _image(image, 416, 416)
         (folder / f"labels/{image.stem}.txt").write_text("0 0.5 0.5 0.3 0.3\n")
     (folder / "coco.names").write_text("\n".join(f"class{index}" for index in range(80)))
-    listing = folder / "images.txt"
+    listing = folder / "coco128.txt"
     listing.write_text("\n".join(map(str, images)))
     settings = f"classes=80\ntrain={listing}\nvalid={listing}\nnames={folder}/coco.names\n"
     (folder / "coco128.data").write_text(settings)
 
 
 def _empty_checkpoint(path: Path, _: int) -> None:
-    from shapelog.suites.torchbench.offline import RandomWeights
+    """`offline` reads an empty file as random weights."""
+    path.touch()
 
-    torch.serialization.add_safe_globals([RandomWeights])
-    torch.save(RandomWeights(), path)
+
+def stand_in_for_clip_inputs(module: Any) -> None:
+    """hf_clip downloads a photo, which it crops to 224 pixels, and a tokenizer for four words."""
+
+    def process(text: list[str], images: list, **_: Any) -> dict[str, torch.Tensor]:
+        tokens = torch.randint(1000, (len(text), len(text[0].split()) + 2))
+        pixels = torch.randn(len(images), 3, 224, 224)
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pixel_values": pixels}
+
+    _image(photo := Path("photo.jpg"), 640, 480)
+    module.requests = SimpleNamespace(get=lambda *_, **__: SimpleNamespace(raw=photo))
+    module.CLIPProcessor = SimpleNamespace(from_pretrained=lambda _: process)
 
 
 _OMNIGLOT = {"models/maml_omniglot/batch.pt": _omniglot_tasks}
@@ -115,7 +132,7 @@ def generate_missing(package: Path, model: str, batch_size: int | None) -> set[s
             path.parent.mkdir(parents=True, exist_ok=True)
             default = {"Background_Matting": 4, "Super_SloMo": 6}.get(model, _DEFAULT_BATCH)
             make(path, batch_size or default)
-            caveats.add("weights" if make is _empty_checkpoint else "data")
+            caveats.add("data")
     return caveats
 
 

@@ -9,12 +9,16 @@ import ipaddress
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from shapelog.suites.hub_configs import HUB_CONFIGS
+
+
+_CONFIG_OPTIONS = ("return_unused_kwargs", "name_or_path")  # the others are about downloading
 
 
 class NoDownload(OSError):
@@ -44,6 +48,14 @@ def go_offline(caveats: set[str]) -> None:
     when_imported("transformers.configuration_utils", lambda m: _stand_in_configs(m, caveats))
     when_imported("transformers.modeling_utils", lambda m: _stand_in_models(m, caveats))
 
+    real_load = torch.load
+
+    def load(source: Any, *args: Any, **kwargs: Any) -> Any:
+        name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+        is_empty = isinstance(name, str | os.PathLike) and Path(name).stat().st_size == 0
+        return random_weights() if is_empty else real_load(source, *args, **kwargs)
+
+    torch.load = load  # type: ignore[assignment]
     load_state_dict = torch.nn.Module.load_state_dict
 
     def load_unless_random(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +107,7 @@ def _stand_in_configs(module: Any, caveats: set[str]) -> None:
             if name not in HUB_CONFIGS:
                 raise NoDownload(f"needs the config of {name}; --download fetches it") from error
         caveats.add("config")
-        return dict(HUB_CONFIGS[name]), {}
+        return dict(HUB_CONFIGS[name]), {k: v for k, v in options.items() if k in _CONFIG_OPTIONS}
 
     config_class.get_config_dict = classmethod(get_config_dict)
 
@@ -106,7 +118,7 @@ def _stand_in_models(module: Any, caveats: set[str]) -> None:
     def from_pretrained(cls: Any, name: Any, *args: Any, **options: Any) -> Any:
         try:
             return real(cls, name, *args, **options)
-        except OSError:
+        except (OSError, AttributeError):  # transformers 4 raises the second when offline
             caveats.add("weights")
             return cls(options.get("config") or cls.config_class.from_pretrained(name)).eval()
 

@@ -1,0 +1,62 @@
+"""The `import` and `export` commands."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shapelog.cli import options
+from shapelog.cli.output import emit, note, print_json
+from shapelog.errors import ShapeLogError
+
+
+def import_(
+    sources: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", show_default=False)],
+    logs: options.WriteLogs = options.LOCAL_LOGS,
+    json: options.Json = False,
+) -> int:
+    """Add other tools' logs and profiler traces to a logs folder."""
+    from shapelog.formats.importing import import_files
+    from shapelog.report.text import plural, printable, table
+
+    results = list(import_files(sources, logs))
+    done = [result for result in results if result.status == "ok"]
+    failed = [result for result in results if result.status == "failed"]
+    if not done and not failed:
+        raise ShapeLogError(f"nothing to import in {sources[0]}; see `formats` in the manual")
+    for result in results:
+        if result.status == "failed":
+            note(printable(f"error: {result.reason}"))
+        elif result.status == "skipped":
+            note(printable(f"passed over {result.file}: not a log"))
+    if json:
+        print_json(map(dataclasses.asdict, results))
+    elif done:
+        rows = [[result.model, result.format, result.calls, result.signatures] for result in done]
+        headers = ["model", "format", "calls", "signatures"]
+        emit(table(headers, rows, right=headers[2:], elastic=["model"]))
+        calls = sum(result.calls or 0 for result in done)
+        emit(f"{plural(calls, 'call')} from {plural(len(done), 'file')}, now in {logs}")
+    return 2 if failed else 0
+
+
+@options.reads_logs
+def export(
+    read: options.Reader,
+    ops: options.Ops,
+    format: Annotated[
+        str, Option(metavar="NAME", help="operatorbench, backendbench, tunableop, csv or script.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write.")],
+    top: Annotated[int | None, Option(min=1, metavar="N", help="The most called only.")] = None,
+) -> None:
+    """Write signatures for another tool, or as a script that needs only torch."""
+    from shapelog.formats.exporting import export
+    from shapelog.report.text import plural
+
+    tallies = read(ops).tallies()[:top]
+    left_out = export(tallies, format, out)
+    for reason, count in left_out.most_common():
+        note(f"left out {count:,}: {reason}")
+    note(f"wrote {plural(len(tallies) - left_out.total(), 'signature')} to {out}")

@@ -1,0 +1,1 @@
+"""Other tools' files, one module per format. They are parsed, never evaluated."""

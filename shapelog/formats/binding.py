@@ -1,0 +1,87 @@
+"""Giving another tool's arguments their schema names, so that its calls get our ids."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from shapelog import torch_private
+from shapelog.formats.literals import device_symbol
+from shapelog.rebuild.resolve import RENAMED, find_op
+from shapelog.record.describe import default_value
+from shapelog.signature import Signature, Value, enum_symbol
+from shapelog.store.run import Entry
+from shapelog.torch_private import Parameter
+
+_OP_NAME = re.compile(r"\w+\.\w+\.\w+", re.ASCII)
+_OLD_UPSAMPLE = re.compile(r"(aten\.upsample_\w+_backward)\.vec")
+_MAX_COUNT = 1 << 53
+
+
+def bind(
+    op_name: str,
+    args: Sequence[Value],
+    kwargs: Mapping[str, Value],
+    count: int,
+    outputs: tuple[Value, ...] = (),
+    phase: str | None = None,
+    caveats: Iterable[str] = (),
+) -> Entry:
+    """A call that this torch cannot bind is kept as it stands, with the caveat `schema`."""
+    if not _OP_NAME.fullmatch(op_name):
+        raise ValueError(f"{op_name[:60]!r} is not an overload such as aten.mm.default")
+    if type(count) is not int or not 0 <= count < _MAX_COUNT:
+        raise ValueError(f"{count!r} is not a count of calls")
+    op_name, args = _modernised(op_name, args)
+    op = find_op(op_name)
+    inputs = _by_schema(torch_private.parameters(op), args, kwargs) if op else None
+    if inputs is None:
+        inputs = (*((f"arg{index}", value) for index, value in enumerate(args)), *kwargs.items())
+        caveats = (*caveats, "schema")
+    draft = Signature(op_name, inputs, outputs, any_floats=phase == "optimizer")
+    # Through the stored form, which checks every value, so that what we write can be read.
+    signature = Signature.parse(op_name, draft.to_json())
+    return Entry(signature, phase, count, caveats=tuple(sorted(set(caveats))))
+
+
+def _modernised(op_name: str, args: Sequence[Value]) -> tuple[str, Sequence[Value]]:
+    if (old := _OLD_UPSAMPLE.fullmatch(op_name)) and len(args) >= 4:
+        gradient, _, input_size, *flags, scales = args
+        output_size = gradient.shape[2:]  # type: ignore[union-attr]
+        return f"{old[1]}.default", (gradient, output_size, input_size, *flags, *(scales or ()))  # type: ignore[misc]
+    return RENAMED.get(op_name, op_name), args
+
+
+def _by_schema(
+    parameters: Sequence[Parameter], args: Sequence[Value], kwargs: Mapping[str, Value]
+) -> tuple[tuple[str, Value], ...] | None:
+    names = [parameter.name for parameter in parameters]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    required = {parameter.name for parameter in parameters if parameter.required}
+    if len(args) > len(names) or not required <= set(given) <= set(names):
+        return None
+    return tuple(
+        (p.name, _typed(given[p.name], p) if p.name in given else default_value(p))
+        for p in parameters
+    )
+
+
+def _typed(value: Value, parameter: Parameter) -> Value:
+    """Other tools write enums as numbers, devices as strings and whole floats as integers."""
+    if isinstance(value, str) and "Device" in parameter.type:
+        return device_symbol(value)
+    if type(value) is int:
+        if parameter.type in ("float", "Optional[float]"):
+            return float(value)
+        return enum_symbol(parameter.type, value) or value
+    return value
+
+
+def merged(entries: Iterable[Entry]) -> list[Entry]:
+    """One entry for each signature and phase."""
+    first: dict[tuple, Entry] = {}
+    counts: Counter[tuple] = Counter()
+    for entry in entries:
+        first.setdefault(key := (entry.signature, entry.phase), entry)
+        counts[key] = min(counts[key] + entry.count, _MAX_COUNT)
+    return [replace(entry, count=counts[key]) for key, entry in first.items()]

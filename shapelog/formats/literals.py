@@ -1,0 +1,75 @@
+"""Python-like argument text, read through its syntax tree and never run."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from shapelog.limits import MAX_NESTING
+from shapelog.signature import DTYPES, Symbol, Value, enum_symbol
+
+_CONSTANTS: dict[str, Value] = {
+    "inf": math.inf,
+    "nan": math.nan,
+    **{short: Symbol("dtype", dtype.torch_name) for short, dtype in DTYPES.items()},
+}
+_TORCH_NAMES = {
+    symbol.name: symbol
+    for kind in ("ScalarType", "Layout", "MemoryFormat")
+    for number in range(64)
+    if (symbol := enum_symbol(kind, number))
+}
+_DEVICE = re.compile(r"(?:(?:torch\.)?device\((?:type=)?['\"])?([a-z]+)(?::\d+)?(?:['\"].*\))?")
+
+Constructors = dict[str, Callable[..., Value]]
+
+
+def device_symbol(text: str) -> Symbol:
+    """From `cuda`, `cuda:0` or `torch.device('cuda')`."""
+    if not (match := _DEVICE.fullmatch(text)):
+        raise ValueError(f"{text!r} is not a device")
+    return Symbol("device", match[1])
+
+
+def _device(type: str, index: int | None = None) -> Symbol:
+    return device_symbol(type)
+
+
+def parse_literal(text: str, constructors: Constructors) -> Any:
+    """Lists and tuples become tuples. Only the given `constructors` may be called."""
+    with warnings.catch_warnings(action="ignore"):  # about odd escapes in strings
+        tree = ast.parse(text.strip(), mode="eval")
+    return _value(tree.body, {"device": _device, **constructors}, 0)
+
+
+def _value(node: ast.expr | None, constructors: Constructors, depth: int) -> Any:
+    if depth > MAX_NESTING:
+        raise ValueError(f"lists nest more than {MAX_NESTING} deep")
+
+    def inner(child: ast.expr | None) -> Any:
+        return _value(child, constructors, depth + 1)
+
+    match node:
+        case ast.Constant(None | bool() | int() | float() | complex() | str() as constant):
+            return constant
+        case ast.List(items) | ast.Tuple(items):
+            return tuple(map(inner, items))
+        case ast.Dict(keys, values):
+            return dict(zip(map(inner, keys), map(inner, values), strict=True))
+        case ast.UnaryOp(ast.USub(), operand):
+            return -inner(operand)
+        case ast.BinOp(real, ast.Add() | ast.Sub() as sign, ast.Constant(complex() as imaginary)):
+            return inner(real) + (imaginary if isinstance(sign, ast.Add) else -imaginary)
+        case ast.Name(name) if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        case ast.Attribute(ast.Name("torch" | "th"), "nan" | "inf" as name):
+            return _CONSTANTS[name]
+        case ast.Attribute(ast.Name("torch" | "th"), name) if name in _TORCH_NAMES:
+            return _TORCH_NAMES[name]
+        case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("torch"), name), args, keywords) if (
+            name in constructors
+        ):
+            return constructors[name](*map(inner, args), **{str(k.arg): inner(k.value) for k in keywords})
+    raise ValueError(f"{ast.unparse(node)[:60] if node else '**'} is not a value that a log holds")

@@ -1,0 +1,119 @@
+"""The text logs of PyTorch's operatorbench and of tritonbench.
+
+    Operator: aten.mm.default
+    cnt: 12, ((T([2048, 768], f16), T([768, 768], f16, stride=(1, 768))), {})
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from shapelog import torch_private
+from shapelog.formats.binding import bind
+from shapelog.formats.literals import parse_literal
+from shapelog.formats.source import PARSE_ERRORS, BadItem, NotExpressible, Parsed
+from shapelog.rebuild.resolve import resolve_op
+from shapelog.record.describe import default_value
+from shapelog.signature import Signature, Symbol, TensorSpec, Value, contiguous_strides, short_dtype
+from shapelog.store.run import Entry
+from shapelog.store.select import Tally
+
+# These logs are recorded on GPUs, but do not say which tensors were on the CPU.
+CAVEATS = ("aliasing", "device", "outputs")
+_HEADER = re.compile(r"Operator:\s*(\S+)")
+_CALL = re.compile(r"cnt:\s*(\d+)\s*,(.*)")
+_THEIR_DTYPES = {"bf16", "f16", "f32", "f64", "c32", "c64", "c128", "i8", "i16", "i32", "i64", "b8", "u8"}
+
+
+def recognises(text: str) -> bool:
+    return re.search(r"^\s*(Operator:|cnt:)", text[:4096], re.MULTILINE) is not None
+
+
+def read(text: str) -> Parsed:
+    entries, op = [], None
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        try:
+            if header := _HEADER.fullmatch(line):
+                op = header[1]
+            elif (call := _CALL.fullmatch(line)) and op is not None:
+                entries.append(read_call(op, call[2], int(call[1])))
+            elif line:
+                raise ValueError("expected `Operator: NAME`, or `cnt: N, (ARGS, KWARGS)` below one")
+        except PARSE_ERRORS as error:
+            raise BadItem(number, error) from error
+    return Parsed("operatorbench", entries, CAVEATS)
+
+
+def read_call(op: str, text: str, count: int) -> Entry:
+    match parse_literal(text.strip().strip("'"), {"T": _tensor, "ST": _sparse_tensor}):
+        case (tuple(args), dict(kwargs)):
+            # BackendBench counts the calls that it made up as 0.
+            return bind(op, args, kwargs, count, caveats=() if count else ("synthetic",))
+    raise ValueError("expected a pair of arguments and keyword arguments")
+
+
+def _dtype(dtype: Symbol | str) -> str:
+    return dtype if isinstance(dtype, str) else short_dtype(dtype.name)
+
+
+def _tensor(size: tuple, dtype: Symbol | str, stride: tuple | None = None) -> TensorSpec:
+    return TensorSpec(size, _dtype(dtype), stride or contiguous_strides(size), "cuda")
+
+
+def _sparse_tensor(
+    size: tuple, dtype: Symbol | str, layout: Symbol, is_coalesced: bool, nnz: int | None = None
+) -> TensorSpec:
+    sparsity = None if nnz is None else (nnz, 0)
+    return TensorSpec(size, _dtype(dtype), None, "cuda", layout=layout.name, sparsity=sparsity)
+
+
+def call_text(signature: Signature) -> str:
+    """As their recorders write it: defaults are left off the end."""
+    op, arguments = resolve_op(signature.op), signature.arguments
+    for parameter in reversed(torch_private.parameters(op)):
+        value = arguments.get(parameter.name)
+        is_default = not parameter.required and repr(value) == repr(default_value(parameter))
+        if is_default:
+            arguments.pop(parameter.name, None)
+        elif not parameter.keyword_only:
+            break
+    args, kwargs = torch_private.split_arguments(op, arguments)
+    positional = ", ".join(map(_text, args)) + ("," if len(args) == 1 else "")
+    keywords = ", ".join(f"{name!r}: {_text(value)}" for name, value in kwargs.items())
+    return f"(({positional}), {{{keywords}}})"
+
+
+def _text(value: Value) -> str:
+    match value:
+        case TensorSpec(layout="strided"):
+            dtype = value.dtype if value.dtype in _THEIR_DTYPES else f"torch.{value.torch_dtype}"
+            strides = "" if value.is_contiguous else f", stride={value.strides}"
+            return f"T({list(value.shape)}, {dtype}{strides})"
+        case tuple():
+            return f"[{', '.join(map(_text, value))}]"
+        case Symbol("device", name):
+            return repr(name)
+        case Symbol(kind, name):
+            known = kind == "dtype" and short_dtype(name) in _THEIR_DTYPES
+            return short_dtype(name) if known else str(value)
+        case float() if math.isnan(value):
+            return "torch.nan"  # their readers define `inf`, but not `nan`
+        case None | bool() | int() | float() | complex() | str():
+            return repr(value)
+    raise NotExpressible("sparse and nested tensors, and opaque objects, have no text form")
+
+
+def convert(tally: Tally) -> str:
+    return f"cnt: {tally.count}, {call_text(tally.signature)}"
+
+
+def write(path: Path, items: Sequence[tuple[Tally, str]]) -> None:
+    by_op = itertools.groupby(sorted(items, key=_op_of), key=_op_of)
+    blocks = (f"Operator: {op}\n" + "".join(f"{line}\n" for _, line in group) for op, group in by_op)
+    path.write_text("".join(blocks), encoding="utf-8")
+
+
+def _op_of(item: tuple[Tally, str]) -> str:
+    return item[0].signature.op

@@ -1,0 +1,71 @@
+"""A file's bytes and text, however it was compressed or encoded."""
+
+import codecs
+import gzip
+import io
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from shapelog import limits
+from shapelog.errors import ShapeLogError, first_line
+from shapelog.store.run import Entry
+
+_GZIP = b"\x1f\x8b"
+# What a parser may raise on damaged input, whatever library it leans on.
+PARSE_ERRORS = (
+    *(ValueError, TypeError, LookupError, AttributeError, SyntaxError, ArithmeticError),
+    *(RecursionError, MemoryError),
+)
+
+
+class BadItem(Exception):
+    """One line, row or event of a file cannot be read."""
+
+    def __init__(self, place: str | int, cause: BaseException | str) -> None:
+        super().__init__(first_line(cause, 160) or type(cause).__name__)
+        self.place = place
+
+
+class NotExpressible(ShapeLogError):
+    """A format has no way to say this call."""
+
+
+@dataclass(frozen=True)
+class Parsed:
+    format: str
+    entries: list[Entry]
+    caveats: tuple[str, ...]  # what this format never holds
+
+
+def read_bytes(path: Path) -> bytes:
+    too_large = ShapeLogError(
+        f"{path} is over the limit of {limits.MAX_FILE_BYTES:,} bytes; split it or record less"
+    )
+    try:
+        if path.stat().st_size > limits.MAX_FILE_BYTES:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(path.stat().st_size)
+        if not data.startswith(_GZIP):
+            return data
+        with gzip.open(io.BytesIO(data)) as stream:
+            stream.seek(limits.MAX_FILE_BYTES)  # measures it without keeping any of it
+            if stream.read(1):
+                raise too_large
+        return gzip.decompress(data)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ShapeLogError(f"{path} is a damaged gzip file ({error}); copy it again") from error
+    except OSError as error:
+        raise ShapeLogError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+def decode(data: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark. Line ends become `\\n`."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
