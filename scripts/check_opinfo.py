@@ -53,7 +53,9 @@ def main() -> int:
     for (op, status), count in Counter((v.op, v.status) for v in misses).most_common():
         print(f"{count:5} {op} {status}: {examples[op, status]}")
     share = len(misses) / len(signatures)
-    print(f"{len(signatures) - len(misses)} of {len(signatures)} signatures ran; {share:.3%} did not")
+    print(
+        f"{len(signatures) - len(misses)} of {len(signatures)} signatures ran; {share:.3%} did not"
+    )
     return int(share > ALLOWED)
 
 

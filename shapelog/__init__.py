@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from shapelog.record import ShapeLog
     from shapelog.replay.api import benchmark
 
-__all__ = ["ShapeLog", "ShapeLogError", "__version__", "benchmark", "construct_input", "input_rule", "load", "open_logs"]
+__all__ = [
+    "ShapeLog",
+    "ShapeLogError",
+    "__version__",
+    "benchmark",
+    "construct_input",
+    "input_rule",
+    "load",
+    "open_logs",
+]
 
 # Imported on first use: `import shapelog` must not pay for torch, pandas or pyarrow.
 _LAZY = {

@@ -104,6 +104,21 @@ def split_arguments(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any
     return positional, keywords
 
 
+def without_defaults(
+    op: OpOverload, arguments: dict[str, Any], default_of: Callable[[Parameter], Any]
+) -> dict[str, Any]:
+    """Leaves off what a caller need not pass: keywords, and the last positions, at their defaults."""
+    kept = dict(arguments)
+    for parameter in reversed(parameters(op)):
+        value = kept.get(parameter.name)
+        optional = not parameter.required and not isinstance(value, torch.Tensor)
+        if optional and repr(value) == repr(default_of(parameter)):
+            kept.pop(parameter.name, None)
+        elif not parameter.keyword_only:
+            break
+    return kept
+
+
 def call(op: OpOverload, arguments: dict[str, Any]) -> Any:
     """Positionally where possible: Python kernels name their arguments as they please."""
     args, kwargs = split_arguments(op, arguments)
@@ -155,6 +170,20 @@ def handles_dispatch(tensor_type: type) -> bool:
 def has_compiled_graphs() -> bool:
     utils = sys.modules.get("torch._dynamo.utils")
     return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
+
+
+def keep_compilation_metrics() -> None:
+    """From now on, and all of them: by default torch keeps only the last few."""
+    from torch._dynamo import utils
+
+    utils.clear_compilation_metrics()
+    utils.set_compilation_metrics_limit(1 << 16)
+
+
+def compilation_metrics() -> list[Any]:
+    from torch._dynamo import utils
+
+    return utils.get_compilation_metrics()
 
 
 def hide_from_compiler(function: Callable) -> None:
@@ -213,6 +242,11 @@ def finished_work(result: Any) -> Any:
 
 def suggested_memory_format(tensor: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
+
+
+def stall_gpu(cycles: int) -> None:
+    """Queue a kernel that only spins."""
+    torch.cuda._sleep(cycles)
 
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__

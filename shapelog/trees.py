@@ -12,7 +12,7 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
     if isinstance(tree, list):
         return [map_leaves(kind, change, item) for item in tree]
     if isinstance(tree, tuple):
-        return tuple([map_leaves(kind, change, item) for item in tree])  # noqa: C409  (faster)
+        return tuple([map_leaves(kind, change, item) for item in tree])
     if isinstance(tree, dict):
         return {key: map_leaves(kind, change, item) for key, item in tree.items()}
     return tree

@@ -37,7 +37,9 @@ def verify(
 ) -> Iterator[Verdict]:
     workers = jobs or (default_jobs() if device == "cpu" else 1)
     threads = {"OMP_NUM_THREADS": "1"} if workers > 1 else {}
-    server = Server("shapelog.workers.imports:preload", "shapelog.rebuild.check", environment=threads)
+    server = Server(
+        "shapelog.workers.imports:preload", "shapelog.rebuild.check", environment=threads
+    )
 
     def check(signature: Signature, worker: Worker) -> tuple[str, str | None]:
         flops = count_flops(signature) or 0

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from shapelog.cli import formats, harvest, verify
+from shapelog.cli import formats, harvest, profile, replay, show, verify
 from shapelog.cli.output import note
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.version import __version__
@@ -22,9 +22,14 @@ _COMMANDS = {
     "harvest": harvest.harvest,
     "status": harvest.status,
     "record": harvest.record,
+    "show": show.show,
+    "replay": replay.replay,
     "verify": verify.verify,
+    "compare": replay.compare,
     "import": formats.import_,
     "export": formats.export,
+    "profile": profile.profile,
+    "report": show.report,
 }
 for _name, _command in _COMMANDS.items():
     # After the script's name, every word is the script's own.

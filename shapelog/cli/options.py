@@ -32,6 +32,15 @@ Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or FILE.py that defines ops or rules."),
 ]
+Cover = Annotated[
+    float | None,
+    Option(metavar="FRACTION", help="The fewest signatures with this share of estimated time."),
+]
+_ROWS = 25
+Rows = Annotated[
+    int | None, Option(min=1, metavar="N", help=f"Rows. Default: {_ROWS}, or all with --json.")
+]
+Threads = Annotated[int, Option(min=1, metavar="N", help="For CPU kernels.")]
 RealDevice = Annotated[str, Option(metavar="D", help="auto, cuda or cpu.")]
 LOCAL_LOGS = Path("logs/local")
 
@@ -68,6 +77,13 @@ def reads_logs(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 Reader = Callable[[str], "Selected"]
+
+
+def rows_shown(top: int | None, everything: bool, count: int, noun: str) -> int:
+    shown = top or (count if everything else _ROWS)
+    if shown < count:
+        note(f"showing {shown:,} of {count:,} {noun}; --top shows more")
+    return shown
 
 
 def locate_logs(logs: str | None) -> Path:

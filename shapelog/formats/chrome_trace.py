@@ -44,7 +44,11 @@ def _nest(records: list[dict]) -> list[Event]:
     """Within a thread, an event is the child of the one whose span holds it."""
     threads = defaultdict(list)
     for number, record in enumerate(records, start=1):
-        if record.get("ph") == "X" and record.get("cat") in ("cpu_op", "user_annotation", "Operator"):
+        if record.get("ph") == "X" and record.get("cat") in (
+            "cpu_op",
+            "user_annotation",
+            "Operator",
+        ):
             start, length = float(record["ts"]), float(record["dur"])
             threads[record.get("pid"), record.get("tid")].append((start, -length, number, record))
     roots: list[Event] = []
@@ -94,7 +98,9 @@ class _Reader:
 
     def entry(self, phase: str) -> Entry | None:
         op = _overload(self.event.name, tuple(self.kinds))
-        unknown_wrapper = op is None and self.event.name.startswith("aten::") and self.event.children
+        unknown_wrapper = (
+            op is None and self.event.name.startswith("aten::") and self.event.children
+        )
         if unknown_wrapper or not is_dispatched(op, self.device):
             return None
         parameters = torch_private.parameters(op) if op else [None] * len(self.kinds)
@@ -126,7 +132,11 @@ class _Reader:
         if text:
             return parse_literal(text, {})
         wanted = parameter.type if parameter else ""
-        if any(word in wanted for word in ("str", "Device")) and parameter and not parameter.required:
+        if (
+            any(word in wanted for word in ("str", "Device"))
+            and parameter
+            and not parameter.required
+        ):
             self.caveats.add("arguments")
             return default_value(parameter)
         if not kind and (wanted == "Tensor" or wanted.startswith("Optional")):

@@ -8,7 +8,14 @@ from shapelog.formats.binding import bind
 from shapelog.formats.events import Event, dispatched_calls, dtype_of, is_dispatched
 from shapelog.formats.source import Parsed
 from shapelog.rebuild.resolve import find_op
-from shapelog.signature import Opaque, TensorSpec, Value, contiguous_strides, short_dtype, tensors_in
+from shapelog.signature import (
+    Opaque,
+    TensorSpec,
+    Value,
+    contiguous_strides,
+    short_dtype,
+    tensors_in,
+)
 from shapelog.store.run import Entry
 
 
@@ -71,7 +78,12 @@ class _Reader:
         if kind.startswith("Tensor("):
             return self.tensor(kind[7:-1], value, tuple(shape), strides)
         if kind.startswith(("GenericList[", "Tuple[")):
-            items = {"types": _item_types(kind), "values": value, "shapes": shape, "strides": strides}
+            items = {
+                "types": _item_types(kind),
+                "values": value,
+                "shapes": shape,
+                "strides": strides,
+            }
             return self.values(items)
         if kind == "Double":
             return float(value)

@@ -45,7 +45,11 @@ def read_foreign(path: Path, model: str | None = None) -> tuple[Run, list[Entry]
         cause = f"not whole JSON ({error.msg})"
         raise ShapeLogError(f"{path}:{error.lineno}: {cause}; export the trace again") from error
     except PARSE_ERRORS as error:
-        cause = first_line(error, 200) if type(error) is ValueError else f"it is damaged ({error!r:.100})"
+        cause = (
+            first_line(error, 200)
+            if type(error) is ValueError
+            else f"it is damaged ({error!r:.100})"
+        )
         raise ShapeLogError(f"cannot import {path}: {cause}") from error
     entries = merged(parsed.entries)
     if not entries:

@@ -71,5 +71,7 @@ def _value(node: ast.expr | None, constructors: Constructors, depth: int) -> Any
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("torch"), name), args, keywords) if (
             name in constructors
         ):
-            return constructors[name](*map(inner, args), **{str(k.arg): inner(k.value) for k in keywords})
+            return constructors[name](
+                *map(inner, args), **{str(k.arg): inner(k.value) for k in keywords}
+            )
     raise ValueError(f"{ast.unparse(node)[:60] if node else '**'} is not a value that a log holds")

@@ -1,7 +1,7 @@
 """The text logs of PyTorch's operatorbench and of tritonbench.
 
-    Operator: aten.mm.default
-    cnt: 12, ((T([2048, 768], f16), T([768, 768], f16, stride=(1, 768))), {})
+Operator: aten.mm.default
+cnt: 12, ((T([2048, 768], f16), T([768, 768], f16, stride=(1, 768))), {})
 """
 
 import itertools
@@ -24,7 +24,21 @@ from shapelog.store.select import Tally
 CAVEATS = ("aliasing", "device", "outputs")
 _HEADER = re.compile(r"Operator:\s*(\S+)")
 _CALL = re.compile(r"cnt:\s*(\d+)\s*,(.*)")
-_THEIR_DTYPES = {"bf16", "f16", "f32", "f64", "c32", "c64", "c128", "i8", "i16", "i32", "i64", "b8", "u8"}
+_THEIR_DTYPES = {
+    "bf16",
+    "f16",
+    "f32",
+    "f64",
+    "c32",
+    "c64",
+    "c128",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "b8",
+    "u8",
+}
 
 
 def recognises(text: str) -> bool:
@@ -71,14 +85,8 @@ def _sparse_tensor(
 
 def call_text(signature: Signature) -> str:
     """As their recorders write it: defaults are left off the end."""
-    op, arguments = resolve_op(signature.op), signature.arguments
-    for parameter in reversed(torch_private.parameters(op)):
-        value = arguments.get(parameter.name)
-        is_default = not parameter.required and repr(value) == repr(default_value(parameter))
-        if is_default:
-            arguments.pop(parameter.name, None)
-        elif not parameter.keyword_only:
-            break
+    op = resolve_op(signature.op)
+    arguments = torch_private.without_defaults(op, signature.arguments, default_value)
     args, kwargs = torch_private.split_arguments(op, arguments)
     positional = ", ".join(map(_text, args)) + ("," if len(args) == 1 else "")
     keywords = ", ".join(f"{name!r}: {_text(value)}" for name, value in kwargs.items())
@@ -111,7 +119,9 @@ def convert(tally: Tally) -> str:
 
 def write(path: Path, items: Sequence[tuple[Tally, str]]) -> None:
     by_op = itertools.groupby(sorted(items, key=_op_of), key=_op_of)
-    blocks = (f"Operator: {op}\n" + "".join(f"{line}\n" for _, line in group) for op, group in by_op)
+    blocks = (
+        f"Operator: {op}\n" + "".join(f"{line}\n" for _, line in group) for op, group in by_op
+    )
     path.write_text("".join(blocks), encoding="utf-8")
 
 

@@ -71,7 +71,9 @@ def convert(tally: Tally) -> str:
     listed = ", ".join([*args, *(f"{name}={text}" for name, text in kwargs.items())])
     library = ["import torchvision"] if signature.op.startswith("torchvision.") else []
     body = [*library, *writer.lines, f"return torch.ops.{call.op}({listed})"]
-    return f"\n\ndef call_{signature.id}():  # {tally.count} calls\n" + "".join(f"    {line}\n" for line in body)
+    return f"\n\ndef call_{signature.id}():  # {tally.count} calls\n" + "".join(
+        f"    {line}\n" for line in body
+    )
 
 
 class _Writer:
@@ -110,7 +112,9 @@ class _Writer:
         stored = built.untyped_storage().nbytes() // built.itemsize
         options["room"] = stored if stored > spec.extent + (options["offset"] or 0) else None
         options |= _values(distinct_part(built))
-        given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+        given = "".join(
+            f", {name}={value!r}" for name, value in options.items() if value is not None
+        )
         return f"tensor({spec.shape}, {spec.strides}, torch.{spec.torch_dtype}{given})"
 
 

@@ -19,8 +19,6 @@ from shapelog.record.summary import readable
 from shapelog.simulate.session import simulation
 from shapelog.suites import Skip, precision
 
-_CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 @contextlib.contextmanager
 def recording_tools(recording: Recording) -> Iterator[tuple[Recorder, set[str]]]:
@@ -67,9 +65,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Setback:
             torch.manual_seed(0)
             workload = job.suite.build(job.request, recording.device)
             built = True
-            if method in _CASTS:
-                precision.cast(workload.roots, _CASTS[method])
-            with precision.autocast(recording.device) if method == "amp" else contextlib.nullcontext():
+            with precision.applied(workload.roots, method, recording.device):
                 workload.prepare()
                 workload.step()
                 workload.prepare()
@@ -111,4 +107,4 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Setback:
 
 def _half_batch(job: Job) -> int | None:
     default = job.suite.adjustable_batch_size(job.request)
-    return default and (job.request.batch_size or default) // 2 or None
+    return (default and (job.request.batch_size or default) // 2) or None

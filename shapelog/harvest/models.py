@@ -34,7 +34,7 @@ def harvest(
 ) -> Iterator[Status]:
     """Yields each run's status once it is stored. Closing the iterator stops the workers."""
     prepare_logs_folder(settings.folder)
-    server, target = start_server(target, _libraries(jobs), _environment(jobs), say)
+    server, target = start_server(target, _libraries(jobs), worker_environment(jobs), say)
     recording = Recording(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
     )
@@ -62,7 +62,7 @@ def _libraries(jobs: Sequence[Job]) -> list[str]:
     ]
 
 
-def _environment(jobs: Sequence[Job]) -> dict[str, str]:
+def worker_environment(jobs: Sequence[Job]) -> dict[str, str]:
     environment = {"TOKENIZERS_PARALLELISM": "false"}
     if not any(job.request.download or job.request.model.startswith("hf:") for job in jobs):
         environment["HF_HUB_OFFLINE"] = "1"

@@ -25,12 +25,18 @@ def plan_jobs(
     batches, lengths = _sizes("--batch-size", batch_sizes), _sizes("--seq-len", seq_lens)
     chosen = choose_models(suite, models)
     if seq_lens and not any(source.takes_seq_len(model) for source, model in chosen):
-        raise ShapeLogError("--seq-len applies only to text models of --suite builtin, and hf: ones")
+        raise ShapeLogError(
+            "--seq-len applies only to text models of --suite builtin, and hf: ones"
+        )
     jobs = []
     for source, model in chosen:
         own_lengths = lengths if source.takes_seq_len(model) else [None]
-        for mode, batch, length in itertools.product(dict.fromkeys(split_list(modes)), batches, own_lengths):
-            request = Request(model=model, mode=mode, batch_size=batch, seq_len=length, **permissions)
+        for mode, batch, length in itertools.product(
+            dict.fromkeys(split_list(modes)), batches, own_lengths
+        ):
+            request = Request(
+                model=model, mode=mode, batch_size=batch, seq_len=length, **permissions
+            )
             jobs.append(Job(source, request, dtype))
     return jobs
 

@@ -17,7 +17,10 @@ def conv_sizes(signature: Signature) -> Sizes:
         "out_channels": columns * args["groups"] if args["transposed"] else rows,
         "size": tuple(size),
         "kernel": tuple(kernel),
-        **{name: _per_dimension(args[name], len(size)) for name in ("stride", "padding", "dilation")},
+        **{
+            name: _per_dimension(args[name], len(size))
+            for name in ("stride", "padding", "dilation")
+        },
         "groups": args["groups"],
         "transposed": args["transposed"],
     }

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from shapelog import torch_private
 from shapelog.errors import first_line
 from shapelog.ops import family_of
+from shapelog.ops.outputs import is_defined
 from shapelog.rebuild.call import InvalidInputs, rebuild
+from shapelog.rebuild.devices import is_device_limit, lacks_kernel
 from shapelog.rebuild.resolve import CannotRebuild, resolve_op
 from shapelog.record.describe import describe_outputs
 from shapelog.signature import Signature, TensorSpec, Value, tensors_in
@@ -15,12 +16,10 @@ from shapelog.simulate import rnn  # noqa: F401  (its shape rules)
 from shapelog.simulate.shapes import infer
 from shapelog.simulate.special import depends_on_values, lacks_meta_kernel
 
-# Scratch space whose size a library chooses, by the position of the result.
-_WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3, "cudnn_batch_norm": 3}
-_DEVICE_LIMITS = ("not implemented for", "not supported on CPU", "mixed dtype", "Could not run")
 
-
-def check(signature: Signature, device: str, max_bytes: float, too_costly: str | None) -> tuple[str, str | None]:
+def check(
+    signature: Signature, device: str, max_bytes: float, too_costly: str | None
+) -> tuple[str, str | None]:
     """The status, and the reason for any but `ran`."""
     try:
         resolve_op(signature.op)
@@ -49,8 +48,7 @@ def _over_size(signature: Signature, max_bytes: float) -> str | None:
 def _run(signature: Signature, device: str) -> tuple[str, str | None]:
     moved = signature.device != device and not signature.host_side
     op = resolve_op(signature.op)
-    kernels = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
-    if moved and device == "cpu" and not any(torch_private.has_kernel(op, k) for k in kernels):
+    if moved and lacks_kernel(op, device):
         return "shape-only", f"needs {signature.device}"
     try:
         call = rebuild(signature, device)
@@ -58,7 +56,7 @@ def _run(signature: Signature, device: str) -> tuple[str, str | None]:
         if device == "cuda":
             torch.cuda.synchronize()
     except (InvalidInputs, RuntimeError) as error:
-        if moved and any(words in str(error) for words in _DEVICE_LIMITS):
+        if moved and is_device_limit(error):
             return "shape-only", f"needs {signature.device}: {first_line(error, 120)}"
         raise
     mismatch = _mismatch(signature, outputs, depends_on_values(op, call.arguments))
@@ -97,12 +95,10 @@ def _forms(outputs: tuple[Value, ...], any_size: bool) -> list[Any]:
 
 def _mismatch(signature: Signature, outputs: tuple[Value, ...], any_size: bool) -> str | None:
     """A kernel may or may not return a gradient that nobody asked for, so a logged None is free."""
-    skipped = _WORKSPACES.get(signature.op.split(".")[1])
-    mask = signature.arguments.get("output_mask") or ()
     if signature.outputs and len(signature.outputs) != len(outputs):
         return f"it gave {len(outputs)} outputs, and the log has {len(signature.outputs)}"
     for index, (logged, found) in enumerate(zip(signature.outputs, outputs, strict=False)):
-        if logged is None or index == skipped or (index < len(mask) and not mask[index]):
+        if logged is None or not is_defined(signature, index):
             continue
         if _forms((logged,), any_size) != _forms((found,), any_size):
             return f"output {index} is {_text(found)}, and the log has {_text(logged)}"

@@ -33,7 +33,9 @@ def make_tensor(spec: TensorSpec, device: torch.device, room: int = 0) -> Tensor
 
 def distinct_part(tensor: Tensor) -> Tensor:
     """The tensor with each broadcast dimension cut to one element."""
-    sizes = [n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    sizes = [
+        n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
     return tensor.as_strided(sizes, tensor.stride())
 
 
@@ -67,7 +69,9 @@ def _draw(size: int, dtype: torch.dtype, device: torch.device, summary: Summary 
     if summary is None:  # never zero, in case it divides
         low, high = (0, 2) if dtype == torch.bool else (1, 9)
         return torch.randint(low, high, (size,), device=device).to(dtype)
-    values = torch.randint(summary.next_low, min(summary.high + 1, 2**63 - 1), (size,), device=device)
+    values = torch.randint(
+        summary.next_low, min(summary.high + 1, 2**63 - 1), (size,), device=device
+    )
     lows = round(summary.low_share * size)
     places = torch.randperm(size, device=device)
     values[places[-1]] = summary.high
@@ -102,7 +106,9 @@ def _sparse(spec: TensorSpec, device: torch.device) -> Tensor:
     flat = (edges[:-1] + jitter * edges.diff()).long() + torch.arange(batches)[:, None] * cells
     indices = torch.zeros(0, flat.numel(), dtype=torch.int64)
     if sparse_shape:
-        indices = torch.stack(torch.unravel_index(flat.flatten(), [max(n, 1) for n in sparse_shape]))
+        indices = torch.stack(
+            torch.unravel_index(flat.flatten(), [max(n, 1) for n in sparse_shape])
+        )
     size = flat.numel() * math.prod(dense_shape)
     values = _draw(size, resolve_dtype(spec.dtype), device, None).view(flat.numel(), *dense_shape)
     tensor = torch.sparse_coo_tensor(indices.to(device), values, spec.shape, check_invariants=True)
@@ -111,5 +117,7 @@ def _sparse(spec: TensorSpec, device: torch.device) -> Tensor:
     tensor = tensor.coalesce()
     if spec.layout == "sparse_coo":
         return tensor
-    source, options = (tensor.to_dense(), {"dense_dim": dense_dims}) if batch or dense_dims else (tensor, {})
+    source, options = (
+        (tensor.to_dense(), {"dense_dim": dense_dims}) if batch or dense_dims else (tensor, {})
+    )
     return source.to_sparse(layout=getattr(torch, spec.layout), **options)

@@ -81,7 +81,9 @@ def describe_inputs(
         if id(tensor) in seen:
             first, spec = seen[id(tensor)]
             return replace(spec, same_as=first)
-        spec = replace(tensor_spec(tensor), summary=summarise(tensor) if summarise and read else None)
+        spec = replace(
+            tensor_spec(tensor), summary=summarise(tensor) if summarise and read else None
+        )
         seen[id(tensor)] = position, spec
         return spec
 

@@ -20,6 +20,7 @@ from shapelog.torch_private import in_backward, in_fake_mode
 @dataclass(slots=True)
 class _Seen:
     signature: Signature
+    phase: str
     module: str | None
     count: int = 0
 
@@ -49,11 +50,11 @@ class Recorder(torch_private.Mode):
         self._optimizer = OptimizerWatch()
         self._modules = ModulePaths()
         self._records_fakes = False
+        self.latest: _Seen | None = None
         self.calls_seen = False  # whether anything ran at all, wanted or not
 
     def entries(self) -> list[Entry]:
-        seen = self._seen.items()
-        return [Entry(s.signature, phase, s.count, s.module) for (_, phase), s in seen]
+        return [Entry(s.signature, s.phase, s.count, s.module) for s in self._seen.values()]
 
     @property
     def logs(self) -> dict[str, Counter[Signature]]:
@@ -115,6 +116,7 @@ class Recorder(torch_private.Mode):
         else:
             result = op(*args, **kwargs)
         seen.count += 1
+        self.latest = seen
         return result
 
     def _meet(self, op: Any) -> _OpLog:
@@ -139,7 +141,7 @@ class Recorder(torch_private.Mode):
         result = op(*args, **kwargs)
         signature = Signature(name, inputs, describe_outputs(result), phase == "optimizer")
         module = self._modules.current() if phase == "forward" else None
-        return result, self._seen.setdefault((signature, phase), _Seen(signature, module))
+        return result, self._seen.setdefault((signature, phase), _Seen(signature, phase, module))
 
 
 torch_private.hide_from_compiler(Recorder.__torch_dispatch__)

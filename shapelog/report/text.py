@@ -1,5 +1,6 @@
 """Plain-text tables that fit the terminal, and short forms of numbers."""
 
+import re
 import shutil
 import sys
 import textwrap
@@ -47,6 +48,17 @@ def table(
         if len(row) > len(headers) and row[-1]:
             lines += wrap(row[-1], indent="    ", most=3)
     return lines
+
+
+def markdown_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
+) -> list[str]:
+    def line(cells: Sequence[object]) -> str:
+        texts = (printable("" if cell is None else str(cell)) for cell in cells)
+        return "| " + " | ".join(re.sub(r"([\\|*_`<>\[\]~])", r"\\\1", t) for t in texts) + " |"
+
+    rule = "|" + "|".join("--:" if header in right else "---" for header in headers) + "|"
+    return [line(headers), rule, *map(line, rows)]
 
 
 def _shortened(text: str, size: int) -> str:

@@ -88,11 +88,15 @@ def decode(data: Any, depth: int = 0) -> Value:
 
 
 def _decode_tensor(fields: dict[str, Any]) -> TensorSpec:
-    lists = {k: tuple(fields[k]) for k in ("shape", "strides", "sparsity") if fields.get(k) is not None}
+    lists = {
+        k: tuple(fields[k]) for k in ("shape", "strides", "sparsity") if fields.get(k) is not None
+    }
     summary = Summary(**fields["summary"]) if "summary" in fields else None
     spec = TensorSpec(**{**fields, **lists, "summary": summary})
     numbers = [*spec.shape, *(spec.strides or ()), *(spec.sparsity or ())]
-    if not all(type(n) is int and 0 <= n < 2**63 for n in (*numbers, spec.offset, spec.same_as or 0)):
+    if not all(
+        type(n) is int and 0 <= n < 2**63 for n in (*numbers, spec.offset, spec.same_as or 0)
+    ):
         raise ValueError("a tensor's sizes, strides and offset must be whole numbers")
     if spec.strides is not None and len(spec.strides) != len(spec.shape):
         raise ValueError("a tensor needs one stride per dimension")

@@ -108,7 +108,9 @@ class Step:
         computed = self.computable and self._compute(targets, fresh)
         if not computed and self.op is not None:
             layouts = map_leaves(View, lambda view: view.layout, self.arguments)
-            blank = [targets[id(view)] for view in old if view.step is None]  # others stay as they were
+            blank = [
+                targets[id(view)] for view in old if view.step is None
+            ]  # others stay as they were
             guess_into([*blank, *fresh], self.op, layouts)
         self.exact = self.exact and computed and all(step.exact for step in self._inputs())
         self.results = [*storages, *(tensor.untyped_storage() for tensor in fresh)]
@@ -135,7 +137,9 @@ def on_cpu(arguments: dict[str, Any]) -> dict[str, Any]:
     swaps = {"device": CPU, "pin_memory": None}
     changed = {name: swaps.get(name, value) for name, value in arguments.items()}
     generator = changed.get("generator")
-    return changed if generator is None or generator.device == CPU else changed | {"generator": None}
+    return (
+        changed if generator is None or generator.device == CPU else changed | {"generator": None}
+    )
 
 
 def source_of(tensor: torch.Tensor) -> tuple[Step, int] | None:

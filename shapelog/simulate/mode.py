@@ -202,7 +202,11 @@ def _from_cpu(tensor: Tensor, device: torch.device, exact: bool) -> Tensor:
     if not is_dense(tensor):
         return torch_private.map_parts(lambda part: _from_cpu(part, device, exact), tensor)
     values = tensor.clone()
-    placed = values.clone() if device.type == "cpu" else replace(Layout.of(values), device=device).allocate()
+    placed = (
+        values.clone()
+        if device.type == "cpu"
+        else replace(Layout.of(values), device=device).allocate()
+    )
     set_source(placed, Step.holding(values.untyped_storage(), exact))
     return placed
 

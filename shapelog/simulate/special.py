@@ -82,7 +82,9 @@ def lacks_meta_kernel(error: Exception) -> bool:
     if isinstance(error, NotImplementedError):
         return True
     text = f"{type(error).__name__} {error}".lower()
-    return any(word in text for word in ("meta", "fake", "dynamic", "datadependent", "unsupportedop"))
+    return any(
+        word in text for word in ("meta", "fake", "dynamic", "datadependent", "unsupportedop")
+    )
 
 
 def masks_in(indices: list[Tensor | None]) -> list[Tensor]:
@@ -108,7 +110,9 @@ def make_directly(op: Any, arguments: dict[str, Any]) -> Any:
         listed = map_leaves(Tensor, lambda tensor: view_of(tensor).read().tolist(), lengths)
         targets = torch.empty_like(arguments["targets"], device="cpu")
         on_host = op is aten._use_cudnn_ctc_loss.Tensor
-        return aten._use_cudnn_ctc_loss.default(**arguments | listed | ({"targets": targets} if on_host else {}))
+        return aten._use_cudnn_ctc_loss.default(
+            **arguments | listed | ({"targets": targets} if on_host else {})
+        )
     if str(op).startswith("aten._use_miopen_ctc_loss"):
         return False
     if op is aten._pin_memory.default:

@@ -83,14 +83,14 @@ def _int64(number: int | None) -> int | None:
 
 
 @functools.cache
-def pandas_metadata() -> dict[bytes, bytes]:
+def pandas_metadata(schema: pa.Schema = SCHEMA) -> dict[bytes, bytes]:
     """What tells pandas to keep integer columns with nulls as integers."""
     import pandas as pd
 
     def dtype(column: pa.Field) -> str:
-        if column.name == "count":
-            return "int64"
-        return "Int64" if column.type == pa.int64() else "object"
+        if column.type == pa.int64():
+            return "Int64" if column.nullable and column.name != "count" else "int64"
+        return {pa.float64(): "float64", pa.bool_(): "bool"}.get(column.type, "object")
 
-    empty = pd.DataFrame({column.name: pd.Series(dtype=dtype(column)) for column in SCHEMA})
-    return pa.Table.from_pandas(empty, schema=SCHEMA, preserve_index=False).schema.metadata
+    empty = pd.DataFrame({column.name: pd.Series(dtype=dtype(column)) for column in schema})
+    return pa.Table.from_pandas(empty, schema=schema, preserve_index=False).schema.metadata

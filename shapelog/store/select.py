@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,7 +17,7 @@ from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.read import read_rows
 from shapelog.store.run import OPS_MARK
 
-_ID = re.compile(r"[0-9a-f]{16}")
+_ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _CONDITION = re.compile(r"\s*(\w+)\s*(<=|>=|!=|==|=|<|>)\s*(\S+)\s*")
 _COMPARISONS = {
     **{"=": operator.eq, "==": operator.eq, "!=": operator.ne},
@@ -109,6 +109,10 @@ def _parse(path: Path, op: str, args: str) -> Signature:
         raise ShapeLogError(f"{path} has {cause}; harvest or import it again") from error
 
 
+def is_id(term: str) -> bool:
+    return _ID.fullmatch(term) is not None
+
+
 def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
@@ -144,16 +148,23 @@ def _resolve_ops(path: Path, ops: str, index: pa.Table) -> tuple[set[str], dict[
     """The overloads that OPS names, the op of each id that it names, and pointers to kin."""
     op_by_id = dict(zip(index["id"].to_pylist(), index["op"].to_pylist(), strict=True))
     available = set(op_by_id.values())
-    ids = [term for term in split_list(ops) if _ID.fullmatch(term)]
-    if missing := [key for key in ids if key not in op_by_id]:
-        raise ShapeLogError(f"no signature {missing[0]} in {path}; name its logs with --logs")
-    names = ",".join(term for term in split_list(ops) if term not in ids)
+    ids = [_whole_id(path, term, op_by_id) for term in split_list(ops) if is_id(term)]
+    names = ",".join(term for term in split_list(ops) if not is_id(term))
     chosen = select_ops(names, available, f"in {path}") if names or not ids else []
     related = [
         f"{names} leaves out {', '.join(packets)}; `{family}` selects them too"
         for family, packets in related_ops(chosen, available).items()
     ]
     return set(chosen), {key: op_by_id[key] for key in ids}, related
+
+
+def _whole_id(path: Path, start: str, ids: Collection[str]) -> str:
+    found = [start] if start in ids else [key for key in ids if key.startswith(start)]
+    if not found:
+        raise ShapeLogError(f"no signature {start} in {path}; name its logs with --logs")
+    if len(found) > 1:
+        raise ShapeLogError(f"{start} starts several ids; name {' or '.join(found[:3])}")
+    return found[0]
 
 
 def match_names(kind: str, patterns: Iterable[str], known: Sequence[str]) -> list[str]:

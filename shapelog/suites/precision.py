@@ -2,14 +2,22 @@
 
 import types
 from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
 
+_CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_DEPTH = 6
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
+
+
+def applied(root: Any, method: str, device: str) -> AbstractContextManager:
+    """Casts for `bf16` or `fp16`, and gives the context to run in, which for `amp` is autocast."""
+    if method in _CASTS:
+        cast(root, _CASTS[method])
+    return autocast(device) if method == "amp" else nullcontext()
 
 
 def cast(root: Any, dtype: torch.dtype) -> None:

@@ -16,16 +16,8 @@ from typing import IO, Any, Self
 
 from shapelog.errors import ShapeLogError
 
-# Loads this very package by its path, so that another interpreter needs only torch, and sees
-# none of the other packages that are installed beside shapelog.
-_BOOTSTRAP = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("shapelog", sys.argv[1])
-sys.modules["shapelog"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["shapelog"])
-from shapelog.workers.serve import serve
-serve(int(sys.argv[2]), sys.argv[3])
-"""
+_PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
+_SERVE = "from shapelog.workers.serve import serve; serve(int(sys.argv[1]), sys.argv[2])"
 _OUTPUT_KEPT = 16_000  # bytes, from the end
 
 
@@ -35,6 +27,20 @@ class WorkerFailure(Exception):
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(f"{kind}: {reason}" if reason else kind)
         self.kind, self.reason = kind, reason or kind
+
+
+def load_package_source() -> str:
+    """Code that loads this very package by its path.
+
+    So another interpreter needs only torch, and sees nothing else that is installed beside us.
+    """
+    return f"""
+import importlib.util, sys
+if "shapelog" not in sys.modules:
+    spec = importlib.util.spec_from_file_location("shapelog", {_PACKAGE!a})
+    sys.modules["shapelog"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["shapelog"])
+"""
 
 
 def _result(reply: tuple[bool, Any]) -> Any:
@@ -74,13 +80,12 @@ class Server:
         self.scratch = Path(tempfile.mkdtemp(prefix="shapelog-"))
         self._channel, far = socket.socketpair()
         self._control = Connection(os.dup(self._channel.fileno()))
-        package = Path(__file__).parents[1] / "__init__.py"
-        arguments = map(str, (package, far.fileno(), self.scratch))
+        arguments = map(str, (far.fileno(), self.scratch))
         output = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             with far:
                 self._process = subprocess.Popen(
-                    [self._python, "-P", "-c", _BOOTSTRAP, *arguments],
+                    [self._python, "-P", "-c", load_package_source() + _SERVE, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

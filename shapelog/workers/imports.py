@@ -25,10 +25,10 @@ def absolute(name: str) -> str:
 def user_imports(names: Sequence[str], own_path: bool = True) -> tuple:
     """The task that lets a worker find the user's modules, and imports these ones."""
     folders = [str(Path.cwd()), *(filter(None, sys.path) if own_path else ())]
-    return f"{__name__}:_import_all", folders, list(map(absolute, names))
+    return f"{__name__}:import_all", folders, list(map(absolute, names))
 
 
-def _import_all(folders: Sequence[str], names: Sequence[str]) -> None:
+def import_all(folders: Sequence[str], names: Sequence[str]) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
     for name in names:
         import_user_module(name)

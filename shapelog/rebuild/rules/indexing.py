@@ -87,7 +87,9 @@ def _selected(draft: Draft, used: list[tuple[Tensor, range]]) -> int | None:
     kept = draft["self"].dim() - len(dims)
     trailing = kept - (dims[0] if adjacent and dims else 0)
     values = draft.get("values")
-    shapes = [values.shape] if values is not None else [t.shape for t in draft.signature.output_tensors]
+    shapes = (
+        [values.shape] if values is not None else [t.shape for t in draft.signature.output_tensors]
+    )
     if shapes and len(shapes[0]) > trailing and (values is None or shapes[0][-trailing - 1] != 1):
         return shapes[0][-trailing - 1]
     return int(used[0][0].count_nonzero()) if len(used) > 1 and not lengths else None
@@ -96,10 +98,14 @@ def _selected(draft: Draft, used: list[tuple[Tensor, range]]) -> int | None:
 @rule("masked_scatter")
 def _enough_source(draft: Draft) -> None:
     mask = draft["mask"]
-    repeats = math.prod(torch.broadcast_shapes(mask.shape, draft["self"].shape)) // (mask.numel() or 1)
+    repeats = math.prod(torch.broadcast_shapes(mask.shape, draft["self"].shape)) // (
+        mask.numel() or 1
+    )
     if int(mask.count_nonzero()) * repeats > draft["source"].numel():
         unique = distinct_part(mask)
-        _select_exactly(unique, draft["source"].numel() // (repeats * mask.numel() // unique.numel()))
+        _select_exactly(
+            unique, draft["source"].numel() // (repeats * mask.numel() // unique.numel())
+        )
 
 
 @rule("masked_select nonzero")

@@ -71,6 +71,12 @@ def _activation_output(draft: Draft) -> None:
 @rule("_scaled_dot_product_*_backward")
 def _attention_statistics(draft: Draft) -> None:
     forward = _forward_of(draft)
+    if draft["query"].is_cpu and "cpu" not in draft.signature.op:  # a GPU's call, moved here
+        forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+        from_forward(
+            draft, forward, "out logsumexp", dropout_p=0.0, attn_mask=draft.get("attn_bias")
+        )
+        return
     if "efficient" in draft.signature.op:
         saved = "out logsumexp philox_seed philox_offset"
     else:
@@ -91,7 +97,9 @@ def _cudnn_recurrent_state(draft: Draft) -> None:
         return
     if draft["dropout_state"] is not None:
         where = {"dtype": torch.uint8, "device": draft["input"].device}
-        from_forward(draft, aten._cudnn_init_dropout_state.default, "dropout_state", dropout_seed=1, **where)
+        from_forward(
+            draft, aten._cudnn_init_dropout_state.default, "dropout_state", dropout_seed=1, **where
+        )
     if "reserve" in draft:
         from_forward(draft, aten._cudnn_rnn.default, "output _ _ reserve")
 
@@ -99,4 +107,6 @@ def _cudnn_recurrent_state(draft: Draft) -> None:
 @rule("mkldnn_rnn_layer_backward")
 def _onednn_workspace(draft: Draft) -> None:
     weights = {f"weight{index}": draft[f"weight{index + 1}"] for index in range(4)}
-    from_forward(draft, _forward_of(draft), "output hy_ cy_ workspace", cx_=draft["cx_tmp"], **weights)
+    from_forward(
+        draft, _forward_of(draft), "output hy_ cy_ workspace", cx_=draft["cx_tmp"], **weights
+    )

@@ -37,7 +37,9 @@ class Builtin:
         for model in map(_lookup, models):
             modules.add(model.library)
             if model.library == "transformers":
-                modules.update(("transformers.modeling_utils", "transformers.models.auto.modeling_auto"))
+                modules.update(
+                    ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+                )
             if model.config:
                 kind = model.config["model_type"].replace("-", "_")
                 modules.add(f"transformers.models.{kind}.modeling_{kind}")

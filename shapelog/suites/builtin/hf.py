@@ -97,7 +97,9 @@ def _sequence_length(model: Model, request: Request, config: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None)
     # Rotary positions go on for ever; a learned table ends, and a real run would crash there.
     rotary = any(hasattr(config, name) for name in ("rope_theta", "rope_parameters", "rotary_dim"))
-    limit = None if rotary or not positions or positions < 0 else positions - (request.mode == "decode")
+    limit = (
+        None if rotary or not positions or positions < 0 else positions - (request.mode == "decode")
+    )
     if request.seq_len is None:
         default = model.seq_lens[request.mode == "eval"]
         return min(default, limit or default)
@@ -134,7 +136,9 @@ def _inputs(network: Any, batch: int, seq_len: int | None, training: bool) -> di
         inputs["labels"] = tokens(target_len)
     elif "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = inputs["input_ids"] if seq_len else tokens(target_len)
-    if training and type(network).__name__.endswith(("ImageClassification", "SequenceClassification")):
+    if training and type(network).__name__.endswith(
+        ("ImageClassification", "SequenceClassification")
+    ):
         inputs["labels"] = torch.randint(config.num_labels, (batch,))
     return inputs
 

@@ -54,6 +54,8 @@ def _timm(name: str, device: str) -> tuple:
     import timm.optim
 
     network = timm.create_model(name, pretrained=False).to(device)
-    optimizer = timm.optim.create_optimizer_v2(network, "sgd", 1e-4, weight_decay=1e-4, momentum=0.9)
+    optimizer = timm.optim.create_optimizer_v2(
+        network, "sgd", 1e-4, weight_decay=1e-4, momentum=0.9
+    )
     classes = network.num_classes or network.num_features
     return network, network.default_cfg["input_size"], classes, optimizer

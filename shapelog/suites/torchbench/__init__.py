@@ -88,6 +88,8 @@ class Torchbench:
             return "unknown"
         try:
             command = ["git", "-C", str(self.checkout), "rev-parse", "HEAD"]
-            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+            return subprocess.run(
+                command, capture_output=True, text=True, check=True
+            ).stdout.strip()
         except (OSError, subprocess.CalledProcessError):
             return "unknown"

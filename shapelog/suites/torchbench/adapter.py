@@ -13,7 +13,11 @@ import torch
 
 from shapelog.errors import first_line
 from shapelog.suites.protocol import Request, Skip, Workload
-from shapelog.suites.torchbench.inputs import generate_missing, missing_data, stand_in_for_clip_inputs
+from shapelog.suites.torchbench.inputs import (
+    generate_missing,
+    missing_data,
+    stand_in_for_clip_inputs,
+)
 from shapelog.suites.torchbench.mirror import enter_mirror
 from shapelog.suites.torchbench.offline import NoDownload, go_offline
 
@@ -141,7 +145,9 @@ def _explained(request: Request) -> Iterator[None]:
             if isinstance(cause, NoDownload):
                 raise Skip(str(cause)) from error
             if type(cause).__name__ == "LocalEntryNotFoundError" and not request.download:
-                raise Skip("needs files from the Hugging Face hub; --download fetches them") from error
+                raise Skip(
+                    "needs files from the Hugging Face hub; --download fetches them"
+                ) from error
             if isinstance(cause, ModuleNotFoundError) and cause.name:
                 raise Skip(_missing_module(cause.name, request.model)) from error
             cause = cause.__cause__ or cause.__context__

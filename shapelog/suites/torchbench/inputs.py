@@ -61,7 +61,9 @@ def _matting_frames(folder: Path, batch_size: int) -> None:
     person.paste(255, (240, 240, 400, 400))
     person.save(folder / "mask.png")
     row = ";".join(f"{{scriptdir}}/{'mask' if column == 2 else 'frame'}.png" for column in range(8))
-    (folder / "Video_data_train.csv").write_text("\n".join(["a;b;c;d;e;f;g;h", *[row] * batch_size]))
+    (folder / "Video_data_train.csv").write_text(
+        "\n".join(["a;b;c;d;e;f;g;h", *[row] * batch_size])
+    )
 
 
 def _labelled_squares(folder: Path, batch_size: int) -> None:
@@ -88,7 +90,11 @@ def stand_in_for_clip_inputs(module: Any) -> None:
     def process(text: list[str], images: list, **_: Any) -> dict[str, torch.Tensor]:
         tokens = torch.randint(1000, (len(text), len(text[0].split()) + 2))
         pixels = torch.randn(len(images), 3, 224, 224)
-        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pixel_values": pixels}
+        return {
+            "input_ids": tokens,
+            "attention_mask": torch.ones_like(tokens),
+            "pixel_values": pixels,
+        }
 
     _image(photo := Path("photo.jpg"), 640, 480)
     module.requests = SimpleNamespace(get=lambda *_, **__: SimpleNamespace(raw=photo))

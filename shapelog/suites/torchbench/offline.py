@@ -17,7 +17,6 @@ import torch
 
 from shapelog.suites.hub_configs import HUB_CONFIGS
 
-
 _CONFIG_OPTIONS = ("return_unused_kwargs", "name_or_path")  # the others are about downloading
 
 

@@ -1,0 +1,1 @@
+"""Running a model for real under `torch.profiler`. Workers import this, so it imports nothing."""

@@ -1,0 +1,1 @@
+"""Timing rebuilt calls. `worker/` measures, with torch alone; the rest plans and analyses."""

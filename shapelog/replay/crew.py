@@ -1,0 +1,86 @@
+"""The workers of one replay: one for each interpreter, so that the rest share their inputs."""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from shapelog.errors import ShapeLogError
+from shapelog.replay.impls import Impl
+from shapelog.replay.settings import Settings
+from shapelog.workers import Server, Worker, WorkerFailure
+from shapelog.workers.imports import user_imports
+
+_BENCH = "shapelog.replay.worker.bench"
+_START_SECONDS = 600  # for importing the user's modules
+
+
+class Crew:
+    """Implementations go by their position in `impls`."""
+
+    def __init__(self, impls: Sequence[Impl], settings: Settings) -> None:
+        self.impls, self.settings = impls, settings
+        self.environments: dict[str | None, dict[str, Any]] = {}
+        self._workers: dict[str | None, Worker] = {}
+        self.probe = functools.cache(functools.partial(self.ask, 0, "probe"))
+        with contextlib.ExitStack() as stack:
+            self.scratch = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="shapelog-"))
+            )
+            for index, impl in enumerate(impls):
+                try:
+                    if impl.python not in self._workers:
+                        server = stack.enter_context(self._server(impl.python))
+                        self._workers[impl.python] = stack.enter_context(
+                            Worker(server, folder=Path.cwd())
+                        )
+                    self.ask(index, "find", index, timeout=_START_SECONDS)
+                except (WorkerFailure, OSError) as failure:
+                    needs = (
+                        "Python 3.11 or newer with torch" if impl.python else "to import cleanly"
+                    )
+                    raise ShapeLogError(
+                        f"cannot start {impl.name} ({failure}); it needs {needs}"
+                    ) from failure
+            self._stack = stack.pop_all()
+
+    def _server(self, python: str | None) -> Server:
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # a pool would start while we time
+        if self.settings.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        setup = "shapelog.workers.imports:preload", _BENCH
+        return Server(*setup, python=python or sys.executable, environment=environment)
+
+    def ask(self, index: int, method: str, *args: Any, timeout: float | None = None) -> Any:
+        """Call a method of the `Bench` that runs this implementation."""
+        python = self.impls[index].python
+        worker = self._workers[python]
+        if worker.pid is None:
+            imports = user_imports(self.settings.imports, own_path=python is None)
+            worker.call(*imports, timeout=_START_SECONDS)
+            self.environments[python] = worker.call(f"{_BENCH}:set_up", self.impls, self.settings)
+        return worker.call(f"{_BENCH}:call", method, *args, timeout=timeout)
+
+    def together(self, first: int, second: int) -> bool:
+        return self.impls[first].python == self.impls[second].python
+
+    def share_cores(self) -> None:
+        """Each process would settle on a core of its own, and one core can be the slower."""
+        if len(self._workers) > 1 and hasattr(os, "sched_setaffinity"):
+            allowed = sorted(os.sched_getaffinity(0))
+            cores = random.sample(allowed, min(self.settings.threads, len(allowed)))
+            for pid in filter(None, (worker.pid for worker in self._workers.values())):
+                with contextlib.suppress(OSError):
+                    for thread in Path(f"/proc/{pid}/task").iterdir():
+                        os.sched_setaffinity(int(thread.name), cores)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.close()

@@ -1,0 +1,94 @@
+"""Any backend's attention call, as a call of `scaled_dot_product_attention`."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from shapelog.errors import first_line
+from shapelog.ops import family_of
+from shapelog.rebuild.call import Call
+from shapelog.rebuild.resolve import CannotRebuild
+
+_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_SEQUENCE_FIRST = ("aten._flash_attention_", "aten._efficient_attention_")  # [batch, len, heads, d]
+_ABOUT_OTHER_BACKENDS = re.compile(r"not used because|runtime disabled")
+
+
+class Attention:
+    def __init__(self, call: Call) -> None:
+        name, args = str(call.op), call.arguments
+        if family_of(name) != "sdpa":
+            raise CannotRebuild(f"{name} is not attention")
+        self.is_backward = "backward" in name
+        self._swapped = name.startswith(_SEQUENCE_FIRST)
+        self._inputs = [args[key].detach() for key in ("query", "key", "value")]
+        windowed = any((args.get(k) or 0) > 0 for k in ("window_size", "window_size_left"))
+        packed = self._swapped and _first(args, "cum_seq_q", "cu_seqlens_q") is not None
+        if packed or windowed or self._inputs[0].dim() != 4:
+            raise CannotRebuild("scaled_dot_product_attention takes no packed or windowed input")
+        query, key, _ = map(self._heads_first, self._inputs)
+        causal = bool(args.get("is_causal") or args.get("custom_mask_type"))
+        from_the_end = args.get("custom_mask_type") == 2 or ("flash" in name and "cpu" not in name)
+        if causal and from_the_end and query.size(2) != key.size(2):
+            raise CannotRebuild("its causal mask is aligned to the last key, not the first")
+        self._gradient = _first(args, "grad_out", "grad_out_")
+        mask = _first(args, "attn_mask", "attn_bias", "bias")
+        self._options = {
+            "attn_mask": None if mask is None else mask.detach(),
+            "dropout_p": args.get("dropout_p", 0.0),
+            "is_causal": causal,
+            "scale": args.get("scale"),
+            "enable_gqa": query.size(1) != key.size(1),
+        }
+        mask_learns = args.get("bias_requires_grad") or any(args.get("grad_input_mask", ())[3:])
+        self._leaves = [*self._inputs, *([self._options["attn_mask"]] if mask_learns else [])]
+
+    def _heads_first(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose(1, 2) if self._swapped else tensor
+
+    def _forward(self) -> Tensor:
+        inputs = map(self._heads_first, self._inputs)
+        return self._heads_first(F.scaled_dot_product_attention(*inputs, **self._options))
+
+    def runner(self) -> Callable[[], Any]:
+        """For a backward call, the forward pass is made now, and only the gradients are timed."""
+        if not self.is_backward:
+            return self._forward
+        for tensor in self._leaves:
+            tensor.requires_grad_()
+        arguments = self._forward(), self._leaves, self._gradient
+        return functools.partial(torch.autograd.grad, *arguments, retain_graph=True)
+
+    def on_backend(self, backend: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """The function to time, and the context that it needs."""
+        context = functools.partial(sdpa_kernel, _BACKENDS[backend])
+        with warnings.catch_warnings(record=True, action="always") as caught, context():
+            try:
+                run = self.runner()
+                if backend != "math" and not self.is_backward:
+                    run()
+            except RuntimeError as error:
+                if not re.search(r"No (available kernel|viable backend)", str(error)):
+                    raise
+                texts = [str(warning.message).partition(" (Triggered")[0] for warning in caught]
+                reasons = [text for text in texts if not _ABOUT_OTHER_BACKENDS.search(text)]
+                reason = " ".join(dict.fromkeys(reasons)) or str(error).partition(".")[0]
+                place = self._inputs[0].device.type
+                raise CannotRebuild(f"{backend} on {place}: {first_line(reason)}") from error
+        return run, context
+
+
+def _first(arguments: dict[str, Any], *names: str) -> Any:
+    return next((arguments[name] for name in names if arguments.get(name) is not None), None)

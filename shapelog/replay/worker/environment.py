@@ -1,0 +1,54 @@
+"""Setting up the process that times calls, and describing it for the record."""
+
+import contextlib
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shapelog.replay.settings import Settings
+
+
+def apply(settings: Settings) -> None:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    torch.set_num_threads(settings.threads)
+    if settings.tf32 is not None:
+        matmul.allow_tf32 = cudnn.allow_tf32 = settings.tf32
+    if settings.reduced_precision is not None:
+        matmul.allow_bf16_reduced_precision_reduction = settings.reduced_precision
+        matmul.allow_fp16_reduced_precision_reduction = settings.reduced_precision
+    if settings.cudnn_benchmark is not None:
+        cudnn.benchmark = settings.cudnn_benchmark
+
+
+def describe(settings: Settings) -> dict[str, Any]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    on_gpu = settings.device == "cuda"
+    processor = _search("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+    return {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "device": settings.device,
+        "device_name": torch.cuda.get_device_name() if on_gpu else processor,
+        "driver": _search("/proc/driver/nvidia/version", r" (\d+\.[\d.]+) ") if on_gpu else None,
+        "threads": torch.get_num_threads(),
+        "timer": "CUDA events" if on_gpu else "wall clock",
+        "cache": "cold" if on_gpu and settings.cold_cache else "warm",
+        "fill": "normal",
+        "seed": settings.seed,
+        "dtype": settings.dtype,
+        "tf32_matmul": matmul.allow_tf32,
+        "tf32_cudnn": cudnn.allow_tf32,
+        "reduced_precision_bf16": matmul.allow_bf16_reduced_precision_reduction,
+        "reduced_precision_fp16": matmul.allow_fp16_reduced_precision_reduction,
+        "cudnn_benchmark": cudnn.benchmark,
+    }
+
+
+def _search(file: str, pattern: str) -> str | None:
+    with contextlib.suppress(OSError):
+        if match := re.search(pattern, Path(file).read_text()):
+            return match[1]
+    return None

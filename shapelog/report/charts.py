@@ -1,0 +1,253 @@
+"""The report's charts. plotly reads tags in its labels, so text from a log is escaped."""
+
+import html
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from shapelog.ops import named_sizes
+from shapelog.replay.plan import importance
+from shapelog.replay.results import Result
+from shapelog.report.shapes import brief, short_op, some_models
+from shapelog.report.text import duration, quantity
+from shapelog.store.select import Tally
+
+_COLOURS = ("#2a6fbb", "#e08a1e", "#2e9e6b", "#c8453c", "#8657b8", "#7f7f7f", "#b5a323", "#25a5b5")
+_FAMILY_COLOURS = dict(zip(("gemm", "conv", "sdpa"), _COLOURS, strict=False))
+_VERDICT_COLOURS = {"faster": _COLOURS[2], "same": _COLOURS[5], "slower": _COLOURS[3]}
+_MOST_POINTS = 6000  # in one chart, beyond which a browser drags
+_MOST_BARS = 30
+
+
+def _text(*lines: str) -> str:
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
+
+
+def _figure(traces: list, x: dict, y: dict, height: int = 420, **layout: Any) -> go.Figure:
+    figure = go.Figure(traces)
+    figure.update_layout(
+        template="plotly_white",
+        colorway=_COLOURS,
+        height=height,
+        margin={"l": 10, "r": 10, "t": 10, "b": 10},
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom", "itemsizing": "constant"},
+        showlegend=True,
+        xaxis={"automargin": True, **x},
+        yaxis={"automargin": True, **y},
+        **layout,
+    )
+    return figure
+
+
+def _log(title: str) -> dict[str, Any]:
+    return {"title": title, "type": "log", "exponentformat": "SI"}
+
+
+def _bars(amounts: dict[str, Counter[str]], title: str) -> go.Figure | None:
+    """For the largest rows, a bar stacked by family."""
+    names = sorted(amounts, key=lambda name: -amounts[name].total())[:_MOST_BARS][::-1]
+    traces = [
+        go.Bar(
+            y=list(map(_text, names)),
+            x=[float(amounts[name][family]) for name in names],
+            name=_text(family),
+            orientation="h",
+            marker_color=_FAMILY_COLOURS.get(family),
+        )
+        for family in sorted({family for name in names for family in amounts[name]})
+    ]
+    axes = {"title": title, "exponentformat": "SI"}, {"type": "category", "dtick": 1}
+    return _figure(traces, *axes, 110 + 18 * len(names), barmode="stack") if names else None
+
+
+def flops_by_op(tallies: Sequence[Tally]) -> go.Figure | None:
+    amounts: dict[str, Counter[str]] = defaultdict(Counter)
+    for tally in tallies:
+        if tally.flops:
+            amounts[short_op(tally.signature.op)][tally.family] += tally.count * tally.flops
+    return _bars(amounts, "FLOPs, over all runs")
+
+
+def flops_by_model(tallies: Sequence[Tally]) -> go.Figure | None:
+    amounts: dict[str, Counter[str]] = defaultdict(Counter)
+    for tally in tallies:
+        for model, count in tally.calls_by_model.items() if tally.flops else ():
+            amounts[model][tally.family] += count * (tally.flops or 0)
+    return _bars(amounts, "FLOPs, over its runs")
+
+
+def _spread(
+    tallies: Sequence[Tally],
+    family: str,
+    place: Callable[[Any], tuple[float, float, str]],
+    titles: tuple[str, str],
+) -> go.Figure | None:
+    """`place` gives a point's x, y and series from its named sizes. Its area grows with its work."""
+    chosen = [t for t in tallies if t.family == family and t.flops and t.count]
+    chosen = sorted(chosen, key=importance, reverse=True)[:_MOST_POINTS]
+    series = defaultdict(list)
+    for tally in chosen:
+        if sizes := named_sizes(tally.signature):
+            x, y, name = place(sizes)
+            label = _text(
+                f"{short_op(tally.signature.op)} {brief(tally.signature)}",
+                f"{tally.count:,} calls of {quantity(tally.flops)} FLOPs",
+                some_models(tally.models, 3),
+                tally.signature.id,
+            )
+            series[name].append(
+                (x, y, 4 + 26 * (importance(tally) / importance(chosen[0])) ** 0.4, label)
+            )
+    traces = []
+    for name, points in sorted(series.items()):
+        xs, ys, widths, labels = zip(*points, strict=True)
+        marker = {"size": [round(w, 1) for w in widths], "opacity": 0.55, "line_width": 0}
+        traces.append(
+            go.Scatter(
+                x=xs, y=ys, text=labels, name=name, mode="markers", marker=marker, hoverinfo="text"
+            )
+        )
+    return _figure(traces, *map(_log, titles)) if traces else None  # type: ignore[arg-type]
+
+
+def gemm_sizes(tallies: Sequence[Tally]) -> go.Figure | None:
+    def place(s: Any) -> tuple[float, float, str]:
+        kind = (
+            "batched"
+            if s["batch"] > 1
+            else "skinny (M or N ≤ 32)"
+            if min(s["m"], s["n"]) <= 32
+            else "plain"
+        )
+        return s["m"] * s["n"], s["k"], kind
+
+    return _spread(tallies, "gemm", place, ("M × N", "K"))
+
+
+def attention_sizes(tallies: Sequence[Tally]) -> go.Figure | None:
+    def place(s: Any) -> tuple[float, float, str]:
+        kind = (
+            "one query"
+            if s["q_len"] == 1
+            else "causal"
+            if s["causal"]
+            else "masked"
+            if s["masked"]
+            else "full"
+        )
+        return s["kv_len"], s["batch"] * s["heads"], kind
+
+    return _spread(tallies, "sdpa", place, ("key length", "batch × heads"))
+
+
+def conv_sizes(tallies: Sequence[Tally]) -> go.Figure | None:
+    def place(s: Any) -> tuple[float, float, str]:
+        kernel = {1: "kernel 1", 3: "kernel 3"}.get(max(s["kernel"], default=1), "other kernels")
+        return (
+            s["out_channels"],
+            s["batch"] * math.prod(s["size"]),
+            "grouped" if s["groups"] > 1 else kernel,
+        )
+
+    return _spread(tallies, "conv", place, ("output channels", "batch × input pixels"))
+
+
+def coverage(tallies: Sequence[Tally]) -> go.Figure | None:
+    traces = []
+    for family in ("all", *_FAMILY_COLOURS):
+        chosen = [
+            t for t in tallies if t.family == family or (family == "all" and t.family != "view")
+        ]
+        running = list(itertools.accumulate(sorted(map(importance, chosen), reverse=True)))
+        if running and running[-1]:
+            counts = sorted({round(len(running) ** (step / 200)) for step in range(201)})
+            traces.append(
+                go.Scatter(
+                    x=counts,
+                    y=[running[count - 1] / running[-1] for count in counts],
+                    name=family,
+                    mode="lines" if len(counts) > 1 else "markers",
+                    line_color=_FAMILY_COLOURS.get(family, "#222"),
+                    hovertemplate="%{x} signatures cover %{y:.1%}",
+                )
+            )
+    share = {"title": "share of estimated time", "tickformat": ".0%", "range": [0, 1.02]}
+    return _figure(traces, _log("signatures, the most important first"), share) if traces else None
+
+
+def _result_label(result: Result, *more: str) -> str:
+    title = f"{short_op(result.op)} {result.shape}"
+    return _text(title, f"{result.impl}: {duration(result.median_us)}", *more, result.id)
+
+
+def roofline(results: Sequence[Result]) -> go.Figure | None:
+    """The roof is the best rate and bandwidth in these results, as the device's are not known."""
+    series = defaultdict(list)
+    for r in results:
+        if r.tflops and r.gb_per_s:
+            series[r.position, r.impl].append(
+                (1e3 * r.tflops / r.gb_per_s, r.tflops, _result_label(r))
+            )
+    if not series:
+        return None
+    traces = []
+    for (_, impl), points in series.items():
+        xs, ys, labels = zip(*points[:_MOST_POINTS], strict=True)
+        traces.append(
+            go.Scatter(
+                x=xs,
+                y=ys,
+                text=labels,
+                name=_text(impl),
+                mode="markers",
+                opacity=0.7,
+                hoverinfo="text",
+            )
+        )
+    rate, bandwidth = (
+        max(r.tflops or 0 for r in results),
+        max(r.gb_per_s or 0 for r in results) / 1e3,
+    )
+    ends = [x for points in series.values() for x, _, _ in points]
+    corners = sorted([min(ends) / 2, rate / bandwidth, max(ends) * 2])
+    roof = [min(rate, x * bandwidth) for x in corners]
+    line = {"color": "#222", "dash": "dash", "width": 1}
+    traces.append(
+        go.Scatter(
+            x=corners, y=roof, name="best measured", mode="lines", line=line, hoverinfo="skip"
+        )
+    )
+    return _figure(traces, _log("FLOPs per byte"), _log("TFLOP/s") | {"exponentformat": "none"})
+
+
+def speedups(results: Sequence[Result]) -> go.Figure | None:
+    compared = [r for r in results if r.speedup and r.median_us and r.verdict][:_MOST_POINTS]
+    series = defaultdict(list)
+    for result in compared:
+        series[result.position, result.impl, result.verdict].append(result)
+    traces = [
+        go.Scatter(
+            x=[r.median_us * r.speedup for r in rows],
+            y=[r.speedup for r in rows],
+            error_y={
+                "array": [(r.speedup_high or r.speedup) - r.speedup for r in rows],
+                "arrayminus": [r.speedup - (r.speedup_low or r.speedup) for r in rows],
+                **{"thickness": 1, "width": 0},
+            },
+            text=[_result_label(r, f"{r.speedup:.2f}x") for r in rows],
+            name=_text(f"{impl}: {verdict}"),
+            marker={"color": _VERDICT_COLOURS.get(verdict), "symbol": (position - 1) % 5},
+            mode="markers",
+            hoverinfo="text",
+        )
+        for (position, impl, verdict), rows in sorted(series.items())
+    ]
+    if not traces:
+        return None
+    return _figure(traces, _log("the baseline's time, µs"), _log("speed-up")).add_hline(
+        1, line_width=1
+    )

@@ -1,0 +1,147 @@
+"""The report: one HTML file that holds its own data and code."""
+
+import base64
+import gzip
+import html
+import json
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from shapelog.replay.files import Saved
+from shapelog.report import charts
+from shapelog.report.shapes import brief
+from shapelog.report.text import plural
+from shapelog.store.files import atomic
+from shapelog.store.select import Selected, Tally
+from shapelog.store.status import read_statuses
+
+_LONGEST_SIGNATURE = 400  # characters; an optimizer's can run to thousands
+_SIZES_HINT = "A larger point takes more of the estimated time. Hover for details."
+
+
+def write_page(path: Path, selected: Selected, saved: Saved | None) -> None:
+    tallies = selected.tallies()
+    sections = [
+        (
+            "FLOPs by op",
+            "Matrix products, convolutions and attention.",
+            charts.flops_by_op(tallies),
+        ),
+        ("FLOPs by model", "The heaviest models.", charts.flops_by_model(tallies)),
+        ("Matrix products", _SIZES_HINT, charts.gemm_sizes(tallies)),
+        ("Attention", _SIZES_HINT, charts.attention_sizes(tallies)),
+        ("Convolutions", _SIZES_HINT, charts.conv_sizes(tallies)),
+        (
+            "How few shapes cover the work",
+            "Time is estimated from FLOPs and bytes.",
+            charts.coverage(tallies),
+        ),
+    ]
+    if saved is not None:
+        names = ("device_name", "torch", "threads", "timer", "cache")
+        setting = ", ".join(f"{n.replace('_', ' ')}: {saved.environment.get(n)}" for n in names)
+        sections += [
+            ("Roofline", f"Measured; {setting}.", charts.roofline(saved.results)),
+            (
+                "Speed-up per shape",
+                "Bars are confidence intervals.",
+                charts.speedups(saved.results),
+            ),
+        ]
+    drawn = [(title, hint, figure) for title, hint, figure in sections if figure is not None]
+    data = {
+        "figures": [json.loads(figure.to_json()) for _, _, figure in drawn],
+        "signatures": list(map(_table_row, tallies)),
+    }
+    runs = _runs(selected)
+    page = string.Template(
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    ).substitute(
+        summary=html.escape(_summary(runs, tallies)),
+        warning=_warning(runs),
+        runs=_runs_table(runs),
+        charts="".join(
+            f'<section><h2>{title}</h2><p>{html.escape(hint)}</p><div class="chart"></div></section>'
+            for title, hint, _ in drawn
+        ),
+        plotly=get_plotlyjs(),
+        # Packed, it is small, and nothing in it can be taken for markup.
+        data=base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode(),
+    )
+    with atomic(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _table_row(tally: Tally) -> list[Any]:
+    signature = tally.signature
+    text = str(signature)[:_LONGEST_SIGNATURE]
+    flags = ", ".join([*(["simulated"] if tally.simulated else []), *sorted(tally.caveats)])
+    return [
+        signature.id,
+        signature.op,
+        brief(signature),
+        tally.count,
+        ", ".join(tally.models),
+        flags,
+        text,
+    ]
+
+
+def _runs(selected: Selected) -> list[dict[str, Any]]:
+    """Those that gave logs, then those that did not."""
+    shared = ["run", "model", "mode", "execution", "device", "gpu", "precision", "batch_size"]
+    runs: dict[str, dict[str, Any]] = {}
+    for row in selected.rows.select([*shared, "count", "caveats"]).to_pylist():
+        run = runs.setdefault(row["run"], {**row, "count": 0, "caveats": set()})
+        run["count"] += row["count"]
+        run["caveats"].update(row["caveats"] or ())
+    found = [
+        {**run, "status": "ok", "notes": ", ".join(sorted(run["caveats"]))}
+        for run in sorted(runs.values(), key=lambda run: (run["model"].lower(), run["run"]))
+    ]
+    statuses = read_statuses(selected.path) if selected.path.is_dir() else []
+    return found + [{**vars(s), "notes": s.fail_reason} for s in statuses if s.status != "ok"]
+
+
+def _summary(runs: Sequence[dict[str, Any]], tallies: Sequence[Tally]) -> str:
+    done = [run for run in runs if run["status"] == "ok"]
+    precisions = Counter(run["precision"] or "no floats" for run in done).most_common()
+    return (
+        f"{plural(sum(tally.count for tally in tallies), 'call')} of {plural(len(tallies), 'signature')}, "
+        f"from {plural(len(done), 'run')} of {plural(len({run['model'] for run in done}), 'model')} "
+        f"({', '.join(f'{count} {name}' for name, count in precisions)})."
+    )
+
+
+def _warning(runs: Sequence[dict[str, Any]]) -> str:
+    done = [run for run in runs if run["status"] == "ok"]
+    simulated = sum(run["execution"] == "simulated" for run in done)
+    caveats = Counter(caveat for run in done for caveat in run["caveats"]).most_common()
+    parts = [f"{simulated} of {len(done)} runs were simulated: shapes only, no kernel ran."] * bool(
+        simulated
+    )
+    parts += [f"Runs with caveats: {', '.join(f'{n} {name}' for name, n in caveats)}."] * bool(
+        caveats
+    )
+    return f'<p class="warning">{html.escape(" ".join(parts))}</p>' if parts else ""
+
+
+def _runs_table(runs: Iterable[dict[str, Any]]) -> str:
+    def cells(run: dict[str, Any]) -> str:
+        values = [run.get(name) for name in ("model", "mode", "status", "precision", "execution")]
+        values += [
+            run["gpu"] or run.get("device"),
+            run["batch_size"],
+            run.get("count"),
+            run["notes"],
+        ]
+        return "".join(f"<td>{html.escape('' if v is None else str(v))}</td>" for v in values)
+
+    return "\n".join(
+        f'<tr class="{"" if r["status"] == "ok" else "absent"}">{cells(r)}</tr>' for r in runs
+    )
