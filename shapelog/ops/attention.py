@@ -1,18 +1,36 @@
-"""Attention: query [batch, heads, q_len, head_dim], key and value [batch, kv_heads, kv_len, ...]."""
+"""Attention: query [batch, heads, q_len, head_dim]; key, value [batch, kv_heads, kv_len, ...]."""
 
 from shapelog.ops.cost import Sizes, flops_rule, sizes_rule
 from shapelog.signature import Signature
 
 _KERNELS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
-FORWARD = (*(f"_scaled_dot_product_{name}" for name in _KERNELS), "scaled_dot_product_attention")
-BACKWARD = tuple(f"_scaled_dot_product_{name}_backward" for name in _KERNELS)
+_INNER = ("_flash_attention", "_efficient_attention")  # these put the length before the heads
+FORWARD = (
+    "scaled_dot_product_attention",
+    *(f"_scaled_dot_product_{name}" for name in _KERNELS),
+    *(f"{name}_forward" for name in _INNER),
+)
+BACKWARD = (
+    *(f"_scaled_dot_product_{name}_backward" for name in _KERNELS),
+    *(f"{name}_backward" for name in _INNER),
+)
+
+
+def is_sequence_first(op: str) -> bool:
+    return op.removeprefix("aten.").startswith(_INNER)
+
+
+def _shape(signature: Signature, name: str) -> tuple[int, int, int, int]:
+    batch, heads, length, size = signature.arguments[name].shape
+    swapped = is_sequence_first(signature.op)
+    return (batch, length, heads, size) if swapped else (batch, heads, length, size)
 
 
 @sizes_rule(*FORWARD, *BACKWARD)
 def attention_sizes(signature: Signature) -> Sizes:
     args = signature.arguments
-    batch, heads, q_len, head_dim = args["query"].shape
-    _, kv_heads, kv_len, _ = args["key"].shape
+    batch, heads, q_len, head_dim = _shape(signature, "query")
+    _, kv_heads, kv_len, _ = _shape(signature, "key")
     return {
         "batch": batch,
         "heads": heads,
@@ -20,8 +38,8 @@ def attention_sizes(signature: Signature) -> Sizes:
         "q_len": q_len,
         "kv_len": kv_len,
         "head_dim": head_dim,
-        "causal": args.get("is_causal"),
-        "masked": (args.get("attn_mask") or args.get("attn_bias")) is not None,
+        "causal": bool(args.get("is_causal") or args.get("custom_mask_type")),
+        "masked": any(map(args.get, ("attn_mask", "attn_bias", "bias"))),
         "dropout": args.get("dropout_p"),
     }
 
@@ -31,8 +49,8 @@ def _product_flops(signature: Signature) -> tuple[int, int]:
 
     Like torch's counter, this does not halve the work of a causal call.
     """
-    batch, heads, q_len, head_dim = signature.arguments["query"].shape
-    _, _, kv_len, value_dim = signature.arguments["value"].shape
+    batch, heads, q_len, head_dim = _shape(signature, "query")
+    _, _, kv_len, value_dim = _shape(signature, "value")
     scores = batch * heads * q_len * kv_len
     return 2 * scores * head_dim, 2 * scores * value_dim
 

@@ -14,7 +14,7 @@ def usage_table(records: Sequence[dict[str, Any]]) -> list[str]:
     def cells(record: dict[str, Any]) -> dict[str, Any]:
         row = {"id": record["id"][:SHORT_ID]} if "id" in record else {}
         row |= {
-            "op": f"{short_op(record['op'])} {record.get('shape', '')}".strip(),
+            "op": short_op(record["op"]),
             "phase": _PHASES[record["phase"]],
             "calls": f"{record['calls_per_step']:g}",
             "mean": duration(record["mean_us"]),
@@ -31,7 +31,8 @@ def usage_table(records: Sequence[dict[str, Any]]) -> list[str]:
     rows = list(map(cells, records))
     headers = list(rows[0])
     right = [name for name in headers if name not in ("id", "op", "phase")]
-    return table(headers, [list(row.values()) for row in rows], right, elastic=["op"])
+    lines = [[*row.values(), r.get("shape")] for row, r in zip(rows, records, strict=True)]
+    return table(headers, lines, right, elastic=["op"])
 
 
 def graph_table(graphs: Sequence[CompiledGraph]) -> list[str]:

@@ -10,8 +10,10 @@ from shapelog.replay.settings import OVER_BUDGET
 from shapelog.replay.totals import by_signature, regressions, totals
 from shapelog.report.shapes import SHORT_ID, short_op, some_models
 from shapelog.report.text import duration, markdown_table, percent, plural, table, wrap
+from shapelog.signature import DTYPES
 
-_WORDS = ("id", "op", "shape", "impl", "verdict", "models", "model")
+_WORDS = ("id", "op", "shape", "impl", "verdict", "function", "note")
+_ELASTIC = ("shape", "impl", "function")
 _SHOWN = 5  # of regressions, reasons, functions and the like
 _MODELS_SHOWN = 12
 
@@ -27,12 +29,12 @@ def _table(rows: Sequence[dict[str, Any]], markdown: bool) -> list[str]:
         return []
     names = dict.fromkeys(name for row in rows for name in row)
     headers = [name for name in names if any(row.get(name) not in (None, "-", "") for row in rows)]
-    right = [name for name in headers if name not in (*_WORDS, "note")]
+    right = [name for name in headers if name.split(",")[0] not in _WORDS]
     if markdown:
         return markdown_table(headers, [[row.get(name) for name in headers] for row in rows], right)
     headers = [name for name in headers if name != "note"]
     cells = [[row.get(name) for name in (*headers, "note")] for row in rows]
-    return table(headers, cells, right, elastic=("shape", "impl", "models", "model"))
+    return table(headers, cells, right, elastic=[name for name in headers if name.startswith(_ELASTIC)])
 
 
 def _times(ratio: float | None) -> str | None:
@@ -100,8 +102,13 @@ def replay_table(results: Sequence[Result], markdown: bool = False) -> list[str]
         *(["~ mostly call overhead"] if any(r.overhead_bound for r in shown) else []),
         *(["! drifted while it was timed"] if any(r.drift for r in shown) else []),
     ]
-    lines = _table([row(result, with_op) for result in shown], markdown)
-    return [*lines, *(["", "; ".join(legend)] if legend else [])]
+    rows = [row(result, with_op) for result in shown]
+    dtypes = {result.shape.rpartition(" ")[2] for result in shown}
+    if len(dtypes) == 1 and (dtype := dtypes.pop()) in DTYPES:  # said once, to save room
+        legend.insert(0, f"in every row: {dtype}")
+        for cells in rows:
+            cells["shape"] = cells["shape"] and cells["shape"].removesuffix(f" {dtype}")
+    return [*_table(rows, markdown), *([*[""] * markdown, "; ".join(legend)] if legend else [])]
 
 
 def replay_summary(
@@ -213,11 +220,10 @@ def comparison_table(comparison: Comparison, markdown: bool = False) -> list[str
     with_impl = len({new.impl for _, new in pairs}) > 1
     lines = _table([_compared(old, new, with_impl) for old, new in pairs], markdown)
     for old, new in pairs:
-        changes = function_changes(old, new)[:_SHOWN]
-        title = f"function, in {new.id[:SHORT_ID]}"
-        rows = [[f"{change:+,.0f}", name] for name, change in changes]
-        layout = markdown_table if markdown else lambda *args: table(*args, elastic=[title])
-        lines += ["", *layout(["instructions", title], rows, ["instructions"])] if rows else []
+        name = f"function, in {new.id[:SHORT_ID]}"
+        changes = [(f"{n:+,.0f}", f) for f, n in function_changes(old, new)[:_SHOWN]]
+        rows = [dict(zip(("instructions", name), change, strict=True)) for change in changes]
+        lines += ["", *_table(rows, markdown)] if rows else []
     for side, only in (("old", comparison.only_old), ("new", comparison.only_new)):
         rows = [{"id": r.id[:SHORT_ID], "shape": _title(r, True), "impl": r.impl} for r in only]
         lines += (

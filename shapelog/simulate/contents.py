@@ -6,7 +6,7 @@ would cost too much forgets its inputs, and its values are guessed.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,6 +16,7 @@ from shapelog.trees import leaves, map_leaves
 
 _SOURCE = "_shapelog_source"  # on a storage: (step, which of its results)
 _SNAPSHOT_BYTES = 1 << 20  # real data up to this size is copied, in case its owner reuses it
+_MAX_EFFORT = 1 << 30  # past this, working from guesses is not worth the time: guess the result
 _MAX_DEPTH = 200  # steps in one chain, which bounds the memory that a long run holds
 
 
@@ -47,6 +48,7 @@ class Step:
     """
 
     __slots__ = ("arguments", "computable", "depth", "exact", "fresh", "op", "results", "written")
+    effort: ClassVar[int] = 0  # elements of inexact results that this process has made
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class Step:
         self.exact = exact and all(step.exact for step in inputs)
         self.depth: int = 1 + max((step.depth for step in inputs), default=0)
         if self.depth > _MAX_DEPTH:
-            self._cut()
+            self._forget_inputs() if self._can_be_guessed() else self.evaluate()
 
     @classmethod
     def holding(cls, storage: torch.UntypedStorage, exact: bool) -> "Step":
@@ -76,13 +78,14 @@ class Step:
     def _inputs(self) -> list["Step"]:
         return [view.step for view in leaves(View, self.arguments) if view.step is not None]
 
-    def _cut(self) -> None:
+    def _can_be_guessed(self) -> bool:
+        """Integers and single numbers steer a program, so they are worth computing."""
         layouts = [*self.fresh, *(view.layout for view in self._targets())]
-        if self.exact or not all(x.dtype.is_floating_point and x.numel > 1 for x in layouts):
-            self.evaluate()
-        else:
-            self.arguments = map_leaves(View, lambda view: View(view.layout, None), self.arguments)
-            self.computable, self.depth = False, 1
+        return not self.exact and all(x.dtype.is_floating_point and x.numel > 1 for x in layouts)
+
+    def _forget_inputs(self) -> None:
+        self.arguments = map_leaves(View, lambda view: View(view.layout, None), self.arguments)
+        self.computable, self.depth = False, 1
 
     def _targets(self) -> list[View]:
         return leaves(View, [self.arguments.get(name) for name in self.written])
@@ -91,6 +94,8 @@ class Step:
         pending = [self]
         while self.results is None:  # not recursive: the model's own stack may be deep already
             step = pending[-1]
+            if Step.effort > _MAX_EFFORT and step.results is None and step._can_be_guessed():
+                step._forget_inputs()
             waiting = [source for source in step._inputs() if source.results is None]
             if waiting:
                 pending += waiting
@@ -108,11 +113,11 @@ class Step:
         computed = self.computable and self._compute(targets, fresh)
         if not computed and self.op is not None:
             layouts = map_leaves(View, lambda view: view.layout, self.arguments)
-            blank = [
-                targets[id(view)] for view in old if view.step is None
-            ]  # others stay as they were
+            # The other targets stay as they were.
+            blank = [targets[id(view)] for view in old if view.step is None]
             guess_into([*blank, *fresh], self.op, layouts)
         self.exact = self.exact and computed and all(step.exact for step in self._inputs())
+        Step.effort += 0 if self.exact else sum(layout.numel for layout in self.fresh)
         self.results = [*storages, *(tensor.untyped_storage() for tensor in fresh)]
         self.arguments, self.depth = {}, 0
 

@@ -68,9 +68,15 @@ def _cast_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def autocast(device: str) -> Iterator[None]:
     """bf16 autocast around a whole step, but off in its backward passes, as torch advises."""
     backward = torch.autocast(device, enabled=False)(torch.autograd.backward)
+    to_numpy = torch.Tensor.numpy
+
+    def numpy(tensor: torch.Tensor, **options: Any) -> Any:  # NumPy has no bf16
+        return to_numpy(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, **options)
+
     # A step may update its weights and run again, so cached casts would be stale.
     with (
         torch.autocast(device, torch.bfloat16, cache_enabled=False),
         mock.patch.object(torch.autograd, "backward", backward),
+        mock.patch.object(torch.Tensor, "numpy", numpy),
     ):
         yield

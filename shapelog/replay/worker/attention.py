@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shapelog.errors import first_line
 from shapelog.ops import family_of
+from shapelog.ops.attention import is_sequence_first
 from shapelog.rebuild.call import Call
 from shapelog.rebuild.resolve import CannotRebuild
 
@@ -22,7 +23,6 @@ _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_SEQUENCE_FIRST = ("aten._flash_attention_", "aten._efficient_attention_")  # [batch, len, heads, d]
 _ABOUT_OTHER_BACKENDS = re.compile(r"not used because|runtime disabled")
 
 
@@ -32,7 +32,7 @@ class Attention:
         if family_of(name) != "sdpa":
             raise CannotRebuild(f"{name} is not attention")
         self.is_backward = "backward" in name
-        self._swapped = name.startswith(_SEQUENCE_FIRST)
+        self._swapped = is_sequence_first(name)
         self._inputs = [args[key].detach() for key in ("query", "key", "value")]
         windowed = any((args.get(k) or 0) > 0 for k in ("window_size", "window_size_left"))
         packed = self._swapped and _first(args, "cum_seq_q", "cu_seqlens_q") is not None

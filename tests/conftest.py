@@ -1,0 +1,61 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from shapelog import cli as command_line
+from shapelog.simulate import runtime
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulated_gpu") and (obstacle := runtime.obstacle()):
+        pytest.skip(obstacle)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TORCHBENCH_DIR", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    torch.manual_seed(0)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        """Asserts that it was bad usage, explained in one last line that has these words."""
+        last = self.err.strip().splitlines()[-1]
+        assert (self.status, self.out) == (2, ""), self
+        assert last.startswith("error: ") and "Traceback" not in self.err, self
+        assert all(word in last for word in words), last
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        return Outcome(command_line.run(list(map(str, arguments))), *capfd.readouterr())
+
+    return run

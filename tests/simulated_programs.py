@@ -1,0 +1,158 @@
+"""Programs that a simulator finds hard. `shapelog record` runs this file; see test_simulate.py."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from shapelog import ShapeLog
+
+PROGRAMS = {}
+
+
+def program(*ops):
+    """Registers a function, with ops that a GPU runs for it."""
+    return lambda function: PROGRAMS.setdefault(function.__name__, (function, ops))
+
+
+def randn(*shape, **options):
+    return torch.randn(*shape, device="cuda", **options)
+
+
+@program("cudnn_batch_norm", "native_dropout", "_foreach_addcdiv_")
+def cuda_only_ops():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout()).cuda()
+    loss = model(randn(2, 3, 8, 8)).mean()
+    loss.backward()
+    torch.optim.Adam(model.parameters()).step()
+    assert isinstance(loss.item(), float) and "simulated" in repr(loss)
+
+
+@program("nonzero")
+def values_that_do_not_depend_on_weights_are_exact():
+    x = torch.arange(10, device="cuda") * torch.tensor([2], device="cuda")
+    x[2:4] = 0
+    assert x.sum().item() == 80 and x.nonzero().shape == (7, 1) and x[x > 14].tolist() == [16, 18]
+
+
+@program("convolution_backward")
+def channels_last():
+    layer = nn.Conv2d(8, 8, 3).cuda().to(memory_format=torch.channels_last)
+    result = layer(randn(2, 8, 6, 6))
+    result.sum().backward()
+    assert result.stride() == (128, 1, 32, 8)
+
+
+@program("_cudnn_rnn", "_cudnn_rnn_backward", "_pack_padded_sequence")
+def packed_sequences():
+    packed = nn.utils.rnn.pack_padded_sequence(randn(5, 3, 4), [5, 3, 2])
+    padded, lengths = nn.utils.rnn.pad_packed_sequence(nn.LSTM(4, 6, bidirectional=True).cuda()(packed)[0])
+    padded.sum().backward()
+    assert padded.shape == (5, 3, 12) and lengths.tolist() == [5, 3, 2]
+
+
+@program("_thnn_fused_gru_cell_backward", "_thnn_fused_lstm_cell")
+def cells():
+    (nn.GRUCell(4, 6).cuda()(randn(3, 4)) + nn.LSTMCell(4, 6).cuda()(randn(3, 4))[0]).sum().backward()
+
+
+@program("_ctc_loss", "_ctc_loss_backward")
+def ctc():
+    scores = randn(20, 2, 7, requires_grad=True)
+    F.ctc_loss(scores.log_softmax(2), torch.randint(1, 7, (2, 5), device="cuda"), [20, 20], [5, 4]).backward()
+
+
+@program("cudnn_grid_sampler", "cudnn_grid_sampler_backward")
+def grid_sample():
+    F.grid_sample(randn(2, 3, 8, 8, requires_grad=True), randn(2, 4, 4, 2), align_corners=True).sum().backward()
+
+
+@program("_transformer_encoder_layer_fwd")
+def encoder_with_a_padding_mask():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    mask = torch.arange(6, device="cuda") >= torch.tensor([[6], [4]], device="cuda")
+    with torch.no_grad():
+        assert model.cuda().eval()(randn(2, 6, 16), src_key_padding_mask=mask).shape == (2, 6, 16)
+
+
+@program("_amp_foreach_non_finite_check_and_unscale_")
+def autocast_and_a_scaler():
+    model, scaler = nn.Linear(8, 8).cuda(), torch.amp.GradScaler()
+    with torch.autocast("cuda"):
+        result = model(randn(2, 8))
+    assert result.dtype == torch.float16
+    scaler.scale(result.sum()).backward()
+    scaler.step(torch.optim.SGD(model.parameters(), 0.1))
+    scaler.update()
+
+
+@program("neg")
+def streams_and_events():
+    stream, event = torch.cuda.Stream(), torch.cuda.Event()
+    with torch.cuda.stream(stream):
+        torch.ones(2).pin_memory().cuda(non_blocking=True).neg()
+        event.record()
+    torch.cuda.current_stream().wait_event(event)
+    torch.cuda.synchronize()
+    assert event.query()
+
+
+@program("broadcast_", "addmm")
+def data_parallel():
+    torch.distributed.init_process_group("nccl", rank=0, world_size=1)
+    nn.parallel.DistributedDataParallel(nn.Linear(4, 4).cuda())(randn(2, 4)).sum().backward()
+
+
+@program("addmm")
+def built_on_the_cpu_and_larger_than_memory():
+    layer = nn.Linear(200_000, 200_000).bfloat16().cuda()  # 160 GB in fp32
+    assert layer(randn(1, 200_000, dtype=torch.bfloat16)).shape == (1, 200_000)
+
+
+@program("topk")
+def routing_by_weights():
+    chosen = nn.Linear(512, 8).cuda()(randn(4096, 512)).topk(2).indices
+    assert sum(len(torch.where(chosen == expert)[0]) for expert in range(8)) == 2 * 4096
+
+
+@program()
+def mixed_dtypes_raise_as_on_a_gpu():
+    try:
+        randn(2, 2) @ randn(2, 2).bfloat16()
+    except RuntimeError:
+        return
+    raise AssertionError("it ran")
+
+
+@program()
+def a_kernel_that_escapes_fails_loudly():
+    x = randn(4)
+    try:
+        with torch._C._DisableTorchDispatch():
+            x.neg()
+    except RuntimeError:
+        return
+    raise AssertionError("it ran")
+
+
+@program()
+def attention():
+    q = randn(2, 4, 128, 64, dtype=torch.bfloat16)
+    F.scaled_dot_product_attention(q, q, q)
+
+
+if __name__ == "__main__":
+    outcomes = {}
+    for name in sys.argv[1:] or PROGRAMS:
+        outcomes[name] = {"error": None}
+        with ShapeLog() as log:
+            try:
+                PROGRAMS[name][0]()
+            except Exception:
+                outcomes[name]["error"] = traceback.format_exc()
+        outcomes[name]["ops"] = [op.split(".")[1] for op in log.logs]
+    Path("outcomes.json").write_text(json.dumps(outcomes))
