@@ -35,11 +35,15 @@ def main(source: str | None = None) -> int:
         and signatures[row["id"]].footprint < MAX_BYTES
     ]
     unrun = [row for row in indexed if row["status"] != "ran"]
-    for (op, reason), count in Counter((r["op"], r["reason"]) for r in misses + unrun).most_common(30):
+    for (op, reason), count in Counter((r["op"], r["reason"]) for r in misses + unrun).most_common(
+        30
+    ):
         print(f"{count:5} {op}: {reason}")
     share = 1 - len(misses) / len(verdicts)
     print(f"{len(verdicts) - len(misses):,} of {len(verdicts):,} signatures verify ({share:.2%})")
-    print(f"{len(indexed) - len(unrun):,} of {len(indexed):,} with indices, under 256 MiB, really ran")
+    print(
+        f"{len(indexed) - len(unrun):,} of {len(indexed):,} with indices, under 256 MiB, really ran"
+    )
     return int(share < 0.995 or bool(unrun) if source else share < 0.999)
 
 

@@ -16,7 +16,9 @@ SHAPELOG = [sys.executable, "-m", "shapelog"]
 
 def shapelog(*arguments: object) -> list[dict[str, Any]]:
     """A command's JSON rows."""
-    done = subprocess.run([*SHAPELOG, *map(str, arguments), "--json"], capture_output=True, text=True)
+    done = subprocess.run(
+        [*SHAPELOG, *map(str, arguments), "--json"], capture_output=True, text=True
+    )
     if not done.stdout:
         sys.exit(done.stderr)
     return json.loads(done.stdout)

@@ -59,7 +59,10 @@ def comparable(calls: Counter, attention: Counter) -> Counter:
     found: Counter = Counter()
     for signature, count in calls.items():
         s = named_sizes(signature)
-        sizes = signature.op == "aten.bmm.default" and (s["batch"], *sorted((s["m"], s["n"], s["k"])))
+        sizes = signature.op == "aten.bmm.default" and (
+            s["batch"],
+            *sorted((s["m"], s["n"], s["k"])),
+        )
         if family_of(signature.op) in ("gemm", "conv"):
             found[sizes if sizes in attention else geometry(signature)] += count
     return found
@@ -89,19 +92,36 @@ def main() -> int:
         imported, harvested = Path(scratch, "real"), Path(scratch, "simulated")
         shapelog("import", args.folder, "--logs", imported)
         known = {row["model"] for row in shapelog("models", "--suite", "builtin")}
-        real = {name.removesuffix(SUFFIX): calls for name, calls in calls_by_model(imported).items()}
+        real = {
+            name.removesuffix(SUFFIX): calls for name, calls in calls_by_model(imported).items()
+        }
         by_batch = defaultdict(list)
         for model in sorted(known & set(real)):
             by_batch[batch_size(real[model])].append(model)
         for batch, models in by_batch.items():
             flags = "--suite", "builtin", "--mode", "train", "--device", "sim", "--dtype", "fp16"
-            shapelog("harvest", "--models", ",".join(models), "--batch-size", batch, *flags, "--logs", harvested)
+            shapelog(
+                "harvest",
+                "--models",
+                ",".join(models),
+                "--batch-size",
+                batch,
+                *flags,
+                "--logs",
+                harvested,
+            )
         ours = calls_by_model(harvested)
     agreeing = total = fused = by_loss = 0
     for model in sorted(known & set(real)):
         attention = unfused(ours[model])
-        sides = {"real": comparable(real[model], attention), "simulated": comparable(ours[model], attention) + attention}
-        both, most = (sides["real"] & sides["simulated"]).total(), max(c.total() for c in sides.values())
+        sides = {
+            "real": comparable(real[model], attention),
+            "simulated": comparable(ours[model], attention) + attention,
+        }
+        both, most = (
+            (sides["real"] & sides["simulated"]).total(),
+            max(c.total() for c in sides.values()),
+        )
         loss = differing_by_loss(**sides)
         agreeing, total = agreeing + both + loss, total + most
         fused, by_loss = fused + attention.total(), by_loss + loss
@@ -110,7 +130,10 @@ def main() -> int:
             print_differences(sides)
     print(f"{agreeing} of {total} calls ({agreeing / total:.2%}) over {len(ours)} models agree")
     print(f"{fused} of them are attention's, compared by sizes alone")
-    print(f"{by_loss} differ in the strides of the loss's gradient; without allowing for that, ", end="")
+    print(
+        f"{by_loss} differ in the strides of the loss's gradient; without allowing for that, ",
+        end="",
+    )
     print(f"{(agreeing - by_loss) / total:.2%} agree")
     return int(agreeing / total < REQUIRED)
 

@@ -21,7 +21,9 @@ def main() -> int:
     gpus = " ".join(visible_gpus().values()).lower()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", default="resnet50,hf_Bert,hf_Bart,hf_GPT2")
-    parser.add_argument("--card", choices=[*CARDS, "cpu"], default=next((c for c in CARDS if c in gpus), "a100"))
+    parser.add_argument(
+        "--card", choices=[*CARDS, "cpu"], default=next((c for c in CARDS if c in gpus), "a100")
+    )
     parser.add_argument("--flags", default="", help="more flags for harvest")
     args = parser.parse_args()
     devices = {"real": "cpu" if args.card == "cpu" else "cuda", "simulated": f"sim:{args.card}"}

@@ -15,12 +15,20 @@ from common import calls_by_model, print_differences
 def main(builtin: str, torchbench: str) -> int:
     same = []
     for mode in ("train", "eval"):
-        ours, theirs = (calls_by_model(Path(logs), ops="gemm,conv,sdpa", mode=mode) for logs in (builtin, torchbench))
+        ours, theirs = (
+            calls_by_model(Path(logs), ops="gemm,conv,sdpa", mode=mode)
+            for logs in (builtin, torchbench)
+        )
         for model in sorted(ours):
             same.append(set(ours[model]) == set(theirs[model]))
             if not same[-1]:
                 print(model, mode)
-                print_differences({"builtin": Counter(set(ours[model])), "torchbench": Counter(set(theirs[model]))})
+                print_differences(
+                    {
+                        "builtin": Counter(set(ours[model])),
+                        "torchbench": Counter(set(theirs[model])),
+                    }
+                )
     print(f"{sum(same)} of {len(same)} runs have the same signatures")
     return int(not all(same))
 

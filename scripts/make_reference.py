@@ -29,13 +29,18 @@ def print_coverage(statuses: list[Status]) -> None:
         print(f"| {train} | {evaluate} | {len(models)} | {', '.join(models)} |")
     done = [status for status in statuses if status.status == "ok"]
     in_bf16 = {status.model for status in done if status.precision in ("bf16", "amp")}
-    print(f"\n{len({s.model for s in done})} of {len(runs)} models, {len(in_bf16)} in bf16, ", end="")
+    print(
+        f"\n{len({s.model for s in done})} of {len(runs)} models, {len(in_bf16)} in bf16, ", end=""
+    )
     print(f"{sum(status.mode == 'train' for status in done)} in train")
 
 
 def main(harvest: str) -> None:
     # What a run printed names paths on the machine that made it.
-    statuses = [replace(s, output="", log_file=s.log_file and LOG_FILE) for s in read_statuses(Path(harvest))]
+    statuses = [
+        replace(s, output="", log_file=s.log_file and LOG_FILE)
+        for s in read_statuses(Path(harvest))
+    ]
     REFERENCE.mkdir(parents=True, exist_ok=True)
     merge_logs(Path(harvest), REFERENCE / LOG_FILE)
     write_statuses(merged_status_file(REFERENCE), statuses)

@@ -44,7 +44,9 @@ def saved(path, function):
 
 def products(path, *shapes, dtype=torch.float32):
     """A log with an `mm` for each (m, k, n, calls)."""
-    pairs = [(torch.ones(m, k, dtype=dtype), torch.ones(k, n, dtype=dtype), c) for m, k, n, c in shapes]
+    pairs = [
+        (torch.ones(m, k, dtype=dtype), torch.ones(k, n, dtype=dtype), c) for m, k, n, c in shapes
+    ]
     return saved(path, lambda: [a @ b for a, b, calls in pairs for _ in range(calls)])
 
 

@@ -50,25 +50,33 @@ def channels_last():
 @program("_cudnn_rnn", "_cudnn_rnn_backward", "_pack_padded_sequence")
 def packed_sequences():
     packed = nn.utils.rnn.pack_padded_sequence(randn(5, 3, 4), [5, 3, 2])
-    padded, lengths = nn.utils.rnn.pad_packed_sequence(nn.LSTM(4, 6, bidirectional=True).cuda()(packed)[0])
+    padded, lengths = nn.utils.rnn.pad_packed_sequence(
+        nn.LSTM(4, 6, bidirectional=True).cuda()(packed)[0]
+    )
     padded.sum().backward()
     assert padded.shape == (5, 3, 12) and lengths.tolist() == [5, 3, 2]
 
 
 @program("_thnn_fused_gru_cell_backward", "_thnn_fused_lstm_cell")
 def cells():
-    (nn.GRUCell(4, 6).cuda()(randn(3, 4)) + nn.LSTMCell(4, 6).cuda()(randn(3, 4))[0]).sum().backward()
+    (
+        nn.GRUCell(4, 6).cuda()(randn(3, 4)) + nn.LSTMCell(4, 6).cuda()(randn(3, 4))[0]
+    ).sum().backward()
 
 
 @program("_ctc_loss", "_ctc_loss_backward")
 def ctc():
     scores = randn(20, 2, 7, requires_grad=True)
-    F.ctc_loss(scores.log_softmax(2), torch.randint(1, 7, (2, 5), device="cuda"), [20, 20], [5, 4]).backward()
+    F.ctc_loss(
+        scores.log_softmax(2), torch.randint(1, 7, (2, 5), device="cuda"), [20, 20], [5, 4]
+    ).backward()
 
 
 @program("cudnn_grid_sampler", "cudnn_grid_sampler_backward")
 def grid_sample():
-    F.grid_sample(randn(2, 3, 8, 8, requires_grad=True), randn(2, 4, 4, 2), align_corners=True).sum().backward()
+    F.grid_sample(
+        randn(2, 3, 8, 8, requires_grad=True), randn(2, 4, 4, 2), align_corners=True
+    ).sum().backward()
 
 
 @program("_transformer_encoder_layer_fwd")

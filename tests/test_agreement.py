@@ -78,7 +78,9 @@ def test_mutated_inputs_are_compared(judge):
 
 
 def test_integers_must_be_equal(judge):
-    assert "differs in" in judge("aten.argmax.default", lambda: X.argmax(1), lambda x, dim: x.argmin(dim))
+    assert "differs in" in judge(
+        "aten.argmax.default", lambda: X.argmax(1), lambda x, dim: x.argmin(dim)
+    )
 
 
 def test_random_ops_are_compared_by_their_moments(judge):
@@ -103,6 +105,13 @@ def test_attention_backends_agree(judge, dtype, suffix):
     q, kv = (torch.ones(2, heads, 96, 32, dtype=dtype, requires_grad=True) for heads in (4, 2))
 
     def step():
-        F.scaled_dot_product_attention(q, kv, kv + 1, is_causal=True, enable_gqa=True).square().sum().backward()
+        F.scaled_dot_product_attention(
+            q, kv, kv + 1, is_causal=True, enable_gqa=True
+        ).square().sum().backward()
 
-    assert judge(f"aten._scaled_dot_product_flash_attention_for_cpu{suffix}.default", step, "sdpa:math") is None
+    assert (
+        judge(
+            f"aten._scaled_dot_product_flash_attention_for_cpu{suffix}.default", step, "sdpa:math"
+        )
+        is None
+    )

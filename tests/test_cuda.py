@@ -19,12 +19,20 @@ def log():
     a = torch.ones(1024, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     q = a.view(2, 8, 1024, 64)
     attend = F.scaled_dot_product_attention
-    return saved("log.parquet", lambda: ((a @ a).sum() + attend(q, q + 1, q + 2, dropout_p=0.1).sum()).backward())
+    return saved(
+        "log.parquet",
+        lambda: ((a @ a).sum() + attend(q, q + 1, q + 2, dropout_p=0.1).sum()).backward(),
+    )
 
 
 def test_backward_calls_from_autograds_thread_are_recorded_and_rebuilt(log):
-    assert set(pd.read_parquet(log).query("op == 'aten.mm.default'").phase) == {"forward", "backward"}
-    assert torch.ops.aten.mm.default(**construct_input(open_logs(log), "aten.mm", "cuda")[0]).is_cuda
+    assert set(pd.read_parquet(log).query("op == 'aten.mm.default'").phase) == {
+        "forward",
+        "backward",
+    }
+    assert torch.ops.aten.mm.default(
+        **construct_input(open_logs(log), "aten.mm", "cuda")[0]
+    ).is_cuda
 
 
 def test_a_real_harvest_verifies(cli, tmp_path):
@@ -46,7 +54,9 @@ def test_replay_reports_device_time_launch_time_and_kernels(cli, log):
 
 def test_attention_backends_agree(cli, log):
     impls = "--impl", "aten", "--impl", "sdpa:efficient", "--impl", "sdpa:math"
-    assert [row["status"] for row in cli("replay", "sdpa", "--logs", log, *impls, "--json").rows] == ["ok"] * 6
+    assert [
+        row["status"] for row in cli("replay", "sdpa", "--logs", log, *impls, "--json").rows
+    ] == ["ok"] * 6
 
 
 def test_profile_sees_device_time(cli, tmp_path):

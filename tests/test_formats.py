@@ -99,7 +99,9 @@ def test_a_bad_line_is_named_and_never_run(cli, line):
 
 
 def test_the_original_pickle_opens_directly():
-    Path("old.pkl").write_bytes(pickle.dumps(collections.defaultdict(collections.Counter, ORIGINAL)))
+    Path("old.pkl").write_bytes(
+        pickle.dumps(collections.defaultdict(collections.Counter, ORIGINAL))
+    )
     [(signature, count)] = open_logs("old.pkl")["aten.mm.default"].items()
     assert (str(signature), count) == ("self:f32[2,10]|mat2:f32[10,5]->f32[2,5]", 3)
 
@@ -129,7 +131,18 @@ def samples(tmp_path_factory):
     layer, x = torch.nn.Linear(3, 3), torch.ones(2, 3)
     files = traced(lambda: layer(x).relu(), folder)
     log = products(folder / "log.parquet", (2, 3, 4, 1))
-    run(["export", "mm", "--logs", str(log), "--format", "backendbench", "--out", str(folder / "bb")])
+    run(
+        [
+            "export",
+            "mm",
+            "--logs",
+            str(log),
+            "--format",
+            "backendbench",
+            "--out",
+            str(folder / "bb"),
+        ]
+    )
     contents = [path.read_bytes() for path in (*files, folder / "bb")]
     return [*contents, TEXT.encode(), gzip.compress(TEXT.encode()), pickle.dumps(ORIGINAL)]
 
@@ -153,7 +166,9 @@ def test_damaged_bytes_give_only_our_error(samples, which, data):
 @given(st.randoms(use_true_random=False), st.sampled_from([None, -1, 1e400, "x", [], [[]], {}]))
 def test_traces_with_wrong_values_give_only_our_error(samples, which, random, value):
     document = json.loads(samples[which])
-    events = document.get("nodes") or [e for e in document["traceEvents"] if e.get("cat") == "cpu_op"]
+    events = document.get("nodes") or [
+        e for e in document["traceEvents"] if e.get("cat") == "cpu_op"
+    ]
     node = random.choice(events)
     while True:
         key = random.choice(list(node) if isinstance(node, dict) else range(len(node)))

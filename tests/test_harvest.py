@@ -47,17 +47,29 @@ def harvested(checkout, tmp_path_factory):
         ("fp32_input", "train", {"status": "ok", "precision": "amp"}),
         ("fp32_only", "train", {"status": "ok", "precision": "fp32"}),
         ("fp64_only", "eval", {"status": "ok", "precision": "fp64"}),
-        ("returns_error", "train", {"status": "skipped", "fail_reason": "has no train mode here: no training here"}),
+        (
+            "returns_error",
+            "train",
+            {"status": "skipped", "fail_reason": "has no train mode here: no training here"},
+        ),
         ("slow_start", "train", {"status": "ok"}),
         ("idle", "eval", {"status": "failed", "fail_type": "NoOps"}),
         ("module_only", "eval", {"status": "ok"}),
         ("module_only", "train", {"status": "skipped"}),
-        ("needs_package", "eval", {"fail_reason": "needs package_that_is_absent: pip install package_that_is_absent"}),
+        (
+            "needs_package",
+            "eval",
+            {"fail_reason": "needs package_that_is_absent: pip install package_that_is_absent"},
+        ),
         ("pretrained", "eval", {"status": "ok", "caveats": ["weights"]}),
         ("messy", "eval", {"status": "ok"}),
         ("distributed", "train", {"status": "ok"}),
         ("too_big", "train", {"status": "ok", "batch_size": 2, "caveats": ["batch"]}),
-        ("raises", "eval", {"status": "failed", "fail_type": "ValueError", "fail_reason": "no good"}),
+        (
+            "raises",
+            "eval",
+            {"status": "failed", "fail_type": "ValueError", "fail_reason": "no good"},
+        ),
         ("exits", "eval", {"fail_type": "SystemExit", "fail_reason": "called exit(3)"}),
         ("segfaults", "eval", {"fail_type": "Crash", "fail_reason": "killed by SIGSEGV"}),
     ],
@@ -75,7 +87,10 @@ def test_a_fallback_says_why_the_better_choices_failed(harvested):
 def test_one_step_is_recorded_and_labelled(harvested):
     frame = pd.read_parquet(harvested[0])
     plain = frame[(frame.model == "plain") & (frame["mode"] == "train")]
-    assert plain[plain.family == "gemm"].groupby("phase")["count"].sum().to_dict() == {"forward": 2, "backward": 3}
+    assert plain[plain.family == "gemm"].groupby("phase")["count"].sum().to_dict() == {
+        "forward": 2,
+        "backward": 3,
+    }
     assert set(frame.execution) == {"simulated"}
 
 
@@ -94,14 +109,22 @@ def harvest(checkout, tmp_path, monkeypatch):
 
 def test_a_model_that_hangs_fails_alone(cli, harvest):
     found = cli(*harvest, "waits,plain,slow_start", "--timeout", 6, "--json")
-    assert [(row["status"], row["fail_type"]) for row in found.rows] == [("ok", None), ("ok", None), ("failed", "Timeout")]
+    assert [(row["status"], row["fail_type"]) for row in found.rows] == [
+        ("ok", None),
+        ("ok", None),
+        ("failed", "Timeout"),
+    ]
     assert found.status == 1 and not is_running(int(Path("gate.pid").read_text()))
 
 
 def start_until_waiting(arguments):
     process = subprocess.Popen([*SHAPELOG, *arguments], stderr=subprocess.PIPE, text=True)
     marker = Path("gate.pid")
-    wait_until(lambda: marker.exists() and marker.read_text() and list(Path("logs/local/_runs").glob("*.json")))
+    wait_until(
+        lambda: (
+            marker.exists() and marker.read_text() and list(Path("logs/local/_runs").glob("*.json"))
+        )
+    )
     return process, int(marker.read_text())
 
 
@@ -132,7 +155,10 @@ def test_a_killed_worker_fails_one_run(cli, harvest, victim):
 
 def test_two_harvests_and_two_shards_fill_one_folder(harvest):
     command = [*SHAPELOG, *harvest, "plain,slow_start", "--ops", "gemm"]
-    runs = [subprocess.Popen([*command, *shard]) for shard in ([], ["--shard", "1/2"], ["--shard", "2/2"])]
+    runs = [
+        subprocess.Popen([*command, *shard])
+        for shard in ([], ["--shard", "1/2"], ["--shard", "2/2"])
+    ]
     assert [run.wait() for run in runs] == [0, 0, 0]
     frame = pd.read_parquet("logs/local")
     assert frame.groupby("model")["count"].sum().to_dict() == {"plain": 2, "slow_start": 2}

@@ -11,7 +11,9 @@ import shapelog
 pytestmark = pytest.mark.simulated_gpu
 CHECKOUT = os.environ.get("TORCHBENCH_DIR")
 FLASH = "aten._scaled_dot_product_flash_attention.default"
-needs_vision = pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs the vision extra")
+needs_vision = pytest.mark.skipif(
+    not importlib.util.find_spec("timm"), reason="needs the vision extra"
+)
 
 
 def harvest(models, *flags):
@@ -43,7 +45,12 @@ def test_vision_models_by_any_name(cli):
 
 def test_a_70b_llama_and_a_mixture_of_experts_fit_in_2_gib(tmp_path):
     shared = {"num_key_value_heads": 8, "vocab_size": 32000}
-    llama = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    llama = {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    }
     models = [
         hf_model(tmp_path / "llama", model_type="llama", **llama, **shared),
         hf_model(tmp_path / "mixtral", model_type="mixtral", **shared),
@@ -55,7 +62,9 @@ def test_a_70b_llama_and_a_mixture_of_experts_fit_in_2_gib(tmp_path):
 
 
 def test_sizes_sweep(tmp_path):
-    harvest(tiny_bert(tmp_path / "bert"), "--mode", "eval", "--batch-size", "2,3", "--seq-len", "8,16")
+    harvest(
+        tiny_bert(tmp_path / "bert"), "--mode", "eval", "--batch-size", "2,3", "--seq-len", "8,16"
+    )
     frame = shapelog.load(op="sdpa")
     assert sorted(zip(frame.batch, frame.q_len, strict=True)) == [(2, 8), (2, 16), (3, 8), (3, 16)]
 

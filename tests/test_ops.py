@@ -60,7 +60,14 @@ def test_no_op_that_torch_counts_is_unknown():
 
 def test_sizes_and_bytes_of_a_product():
     signature = only(recorded(torch.mm, torch.ones(2, 3), torch.ones(5, 3).T), "aten.mm.default")
-    assert named_sizes(signature) == {"batch": 1, "m": 2, "n": 5, "k": 3, "trans_a": False, "trans_b": True}
+    assert named_sizes(signature) == {
+        "batch": 1,
+        "m": 2,
+        "n": 5,
+        "k": 3,
+        "trans_a": False,
+        "trans_b": True,
+    }
     assert count_bytes(signature) == 4 * (2 * 3 + 3 * 5 + 2 * 5)
 
 
@@ -74,7 +81,16 @@ AVAILABLE = ["aten.mm.default", "aten.mm.out", "aten.addmm.default", "aten.add_.
 
 @pytest.mark.parametrize(
     ("ops", "count"),
-    [("aten.mm.default", 1), ("aten::mm", 2), ("mm", 2), ("gemm", 3), ("add*", 2), ("mm,add_", 3), ("all", 4), ("conv", 0)],
+    [
+        ("aten.mm.default", 1),
+        ("aten::mm", 2),
+        ("mm", 2),
+        ("gemm", 3),
+        ("add*", 2),
+        ("mm,add_", 3),
+        ("all", 4),
+        ("conv", 0),
+    ],
 )
 def test_the_ops_language(ops, count):
     assert len(select_ops(ops, AVAILABLE)) == count
@@ -86,5 +102,11 @@ def test_an_unknown_op_offers_the_nearest():
 
 
 def test_families():
-    ops = ["aten.relu_.default", "aten.max.other", "aten.max.dim", "aten.t.default", "lib.mm.default"]
+    ops = [
+        "aten.relu_.default",
+        "aten.max.other",
+        "aten.max.dim",
+        "aten.t.default",
+        "lib.mm.default",
+    ]
     assert list(map(family_of, ops)) == ["pointwise", "pointwise", "reduction", "view", "other"]

@@ -18,11 +18,18 @@ def test_ops_by_phase_and_a_trace(profile):
     rows = {(row["op"], row["phase"]): row for row in found.rows}
     linear, gradients = rows["aten.addmm.default", "forward"], rows["aten.mm.default", "backward"]
     assert (linear["calls_per_step"], gradients["calls_per_step"]) == (2, 3)
-    assert linear["flops"] == 2 * 8 * (16 * 32 + 32 * 8) and linear["allocated_bytes"] == 4 * 8 * (32 + 8)
+    assert linear["flops"] == 2 * 8 * (16 * 32 + 32 * 8) and linear["allocated_bytes"] == 4 * 8 * (
+        32 + 8
+    )
     assert linear["mean_us"] > 0 and linear["std_us"] >= 0
-    assert ("aten.add_.Tensor", "optimizer") in rows and ("aten.copy_.default", "forward") not in rows
+    assert ("aten.add_.Tensor", "optimizer") in rows and (
+        "aten.copy_.default",
+        "forward",
+    ) not in rows
     assert "in fp32" in found.err and "one step" in found.err
-    assert "aten::addmm" in {e.get("name") for e in json.loads(Path("trace.json").read_text())["traceEvents"]}
+    assert "aten::addmm" in {
+        e.get("name") for e in json.loads(Path("trace.json").read_text())["traceEvents"]
+    }
 
 
 def test_signatures_have_the_logs_ids_and_can_be_replayed(profile, cli):
@@ -34,7 +41,10 @@ def test_signatures_have_the_logs_ids_and_can_be_replayed(profile, cli):
 
 def test_compile_gives_forward_and_backward_rows(profile):
     rows = profile("plain", "--compile", "--json").rows
-    assert [(row["compile_id"], row["phase"]) for row in rows] == [("0/0", "forward"), ("0/0", "backward")]
+    assert [(row["compile_id"], row["phase"]) for row in rows] == [
+        ("0/0", "forward"),
+        ("0/0", "backward"),
+    ]
     assert all(row["total_s"] >= row["inductor_s"] >= row["codegen_s"] > 0 for row in rows)
 
 

@@ -71,7 +71,9 @@ def test_construct_input():
     assert inputs[0]["self"].isfinite().all() and inputs[0]["self"].std() > 0.5
     assert torch.equal(inputs[0]["self"], inputs[0]["self"])
     assert torch.equal(state, torch.get_rng_state())
-    [other] = construct_input(logs, "mm", most_common=1, seed=1, dtype=torch.bfloat16, requires_grad=True)
+    [other] = construct_input(
+        logs, "mm", most_common=1, seed=1, dtype=torch.bfloat16, requires_grad=True
+    )
     assert other["self"].dtype == torch.bfloat16 and other["self"].requires_grad
     assert not torch.equal(other["self"], inputs[0]["self"].bfloat16())
     with pytest.raises(ShapeLogError, match="unknown op"):
@@ -79,8 +81,13 @@ def test_construct_input():
 
 
 def test_cpu_tensors_of_a_gpu_call_stay_on_the_cpu():
-    inputs = ("self", TensorSpec((4,), "f32", (1,), "cuda")), ("other", TensorSpec((), "f32", (), "cpu"))
-    [found] = construct_input({"aten.mul.Tensor": {Signature("aten.mul.Tensor", inputs): 1}}, "mul", "meta")
+    inputs = (
+        ("self", TensorSpec((4,), "f32", (1,), "cuda")),
+        ("other", TensorSpec((), "f32", (), "cpu")),
+    )
+    [found] = construct_input(
+        {"aten.mul.Tensor": {Signature("aten.mul.Tensor", inputs): 1}}, "mul", "meta"
+    )
     assert (found["self"].device.type, found["other"].device.type) == ("meta", "cpu")
 
 
@@ -142,15 +149,25 @@ def test_verify_tells_each_outcome_apart(cli):
     expected = {
         good: ("ran", None),
         only(recorded(torch.ones(999, 999).abs), "aten.abs.default"): ("shape-only", "--max-bytes"),
-        replace(good, op="aten.sin.default", outputs=(TensorSpec((7,), "f32", (1,), "cpu"),)): ("failed", "the log has f32[7]"),
-        Signature("aten.mm.default", (*good.inputs, ("mat2", good.input_tensors[0]))): ("failed", "cannot be multiplied"),
+        replace(good, op="aten.sin.default", outputs=(TensorSpec((7,), "f32", (1,), "cpu"),)): (
+            "failed",
+            "the log has f32[7]",
+        ),
+        Signature("aten.mm.default", (*good.inputs, ("mat2", good.input_tensors[0]))): (
+            "failed",
+            "cannot be multiplied",
+        ),
         only(recorded(nested.relu), "aten.relu.default"): ("skipped", "nested"),
         replace(good, op="aten.removed_op.default"): ("skipped", "has no aten.removed_op"),
-        Signature("aten.from_file.default", (("filename", "made"), ("shared", True), ("size", 4))): ("skipped", "refused"),
+        Signature(
+            "aten.from_file.default", (("filename", "made"), ("shared", True), ("size", 4))
+        ): ("skipped", "refused"),
         Signature("aten.save.default", (("item", 1), ("filename", "made"))): ("skipped", "refused"),
         Signature("aten.cos.default", (("self", huge),)): ("skipped", "limit"),
     }
-    found = cli("verify", "--logs", log_of(*expected), "--max-bytes", 1e6, "--device", "cpu", "--json")
+    found = cli(
+        "verify", "--logs", log_of(*expected), "--max-bytes", 1e6, "--device", "cpu", "--json"
+    )
     verdicts = {row["id"]: row for row in found.rows}
     for signature, (status, words) in expected.items():
         assert verdicts[signature.id]["status"] == status, verdicts[signature.id]
@@ -183,8 +200,12 @@ def test_custom_ops_and_rules_and_a_crash_that_spoils_nothing_else(cli):
     flags = "verify", "--logs", log, "--jobs", 1, "--device", "cpu", "--json"
     assert all("--import" in row["reason"] for row in cli(*flags).rows)
     crashed, ran = cli(*flags, "--import", "mine.py").rows
-    assert (crashed["status"], ran["status"]) == ("failed", "ran") and "SIGSEGV" in crashed["reason"]
+    assert (crashed["status"], ran["status"]) == ("failed", "ran") and "SIGSEGV" in crashed[
+        "reason"
+    ]
 
 
 def test_verify_refuses_a_simulated_device(cli):
-    cli("verify", "--logs", saved("log.parquet", X.neg), "--device", "sim").refused("runs no kernels")
+    cli("verify", "--logs", saved("log.parquet", X.neg), "--device", "sim").refused(
+        "runs no kernels"
+    )

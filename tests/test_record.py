@@ -34,7 +34,9 @@ def test_phases_and_modules():
     assert phases["aten.convolution_backward.default"] == {"backward"}
     assert phases["aten.addcdiv_.default"] == {"optimizer"}
     assert frame[frame.op == "aten.convolution.default"].module.item() == "Sequential.0"
-    assert set(zip(frame.model, frame.suite, frame.execution, strict=True)) == {("step", "user", "real")}
+    assert set(zip(frame.model, frame.suite, frame.execution, strict=True)) == {
+        ("step", "user", "real")
+    }
     assert not frame.op.str.startswith("profiler").any()
 
 
@@ -101,7 +103,9 @@ def test_memory_does_not_grow_with_calls():
 
 def test_inference_mode_logs_what_no_grad_does():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Softmax(-1)), torch.ones(2, 3, 8)
-    plain, inference = (recorded(mode()(model), x) for mode in (torch.no_grad, torch.inference_mode))
+    plain, inference = (
+        recorded(mode()(model), x) for mode in (torch.no_grad, torch.inference_mode)
+    )
     assert plain == inference and "aten.addmm.default" in plain
 
 
@@ -129,7 +133,9 @@ def test_vmap_logs_the_batched_call():
         lambda: torch.eye(3).to_sparse(),
         lambda: torch.eye(3).to_sparse_csr(),
         lambda: torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)]),
-        lambda: torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged),
+        lambda: torch.nested.nested_tensor(
+            [torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged
+        ),
         lambda: torch.ones(2, 2).to_mkldnn(),
         lambda: torch.ones(2, device="meta"),
     ],

@@ -54,12 +54,17 @@ def watchful(x, other):
 def replay(cli):
     Path("kernels.py").write_text(KERNELS)
     products("log.parquet", (2, 8, 8, 1), (16, 8, 8, 3))
-    return lambda *flags: cli("replay", "--logs", "log.parquet", "--device", "cpu", "--budget", 3, *flags)
+    return lambda *flags: cli(
+        "replay", "--logs", "log.parquet", "--device", "cpu", "--budget", 3, *flags
+    )
 
 
 def test_one_implementation(replay):
     found = replay("aten.mm", "--json", "--threads", 2, "--no-tf32", "--out", "results.parquet")
-    assert [(row["count"], row["impl"], row["status"]) for row in found.rows] == [(3, "aten", "ok"), (1, "aten", "ok")]
+    assert [(row["count"], row["impl"], row["status"]) for row in found.rows] == [
+        (3, "aten", "ok"),
+        (1, "aten", "ok"),
+    ]
     assert sum(row["share"] for row in found.rows) == pytest.approx(1)
     first = found.rows[0]
     assert first["tflops"] == pytest.approx(2 * 16 * 8 * 8 / first["median_us"] / 1e6)
@@ -68,7 +73,11 @@ def test_one_implementation(replay):
     frame = pd.read_parquet("results.parquet")
     assert set(first) < set(frame.columns) and len(frame.samples_us[0]) >= 3
     environment = read_results(Path("results.parquet")).environment
-    assert (environment["threads"], environment["tf32_cudnn"], environment["torch"]) == (2, False, torch.__version__)
+    assert (environment["threads"], environment["tf32_cudnn"], environment["torch"]) == (
+        2,
+        False,
+        torch.__version__,
+    )
 
 
 def test_a_regression_trips_the_gate_and_prints_a_command_that_replays_it(replay, cli):
@@ -82,7 +91,18 @@ def test_a_regression_trips_the_gate_and_prints_a_command_that_replays_it(replay
 
 def test_a_kernel_that_raises_crashes_hangs_declines_or_is_wrong_spoils_one_row(replay):
     products("log.parquet", *((m, 8, 8, 1) for m in range(2, 8)))
-    found = replay("mm", "--impl", "aten", "--impl", "kernels.py:troubled", "--timeout", 3, "--budget", 30, "--json")
+    found = replay(
+        "mm",
+        "--impl",
+        "aten",
+        "--impl",
+        "kernels.py:troubled",
+        "--timeout",
+        3,
+        "--budget",
+        30,
+        "--json",
+    )
     ours = {int(row["shape"][0]): row for row in found.rows if row["position"]}
     assert {m: (row["status"], (row["reason"] or "")[:8]) for m, row in ours.items()} == {
         2: ("failed", "ValueErr"),
@@ -113,15 +133,34 @@ def test_what_does_not_fit_the_budget_is_left_out_by_its_estimate(replay):
 
 def test_gpu_attention_replays_on_a_cpu_and_on_named_backends(cli):
     ops = "_scaled_dot_product_flash_attention,_scaled_dot_product_flash_attention_backward"
-    flags = "replay", "--models", "timm_vision_transformer", "--mode", "train", "--device", "cpu", "--dtype", "fp32"
+    flags = (
+        "replay",
+        "--models",
+        "timm_vision_transformer",
+        "--mode",
+        "train",
+        "--device",
+        "cpu",
+        "--dtype",
+        "fp32",
+    )
     found = cli(*flags, ops, "--budget", 120, "--json")
-    assert [row["reason"] for row in found.rows] == ["through scaled_dot_product_attention on cpu"] * 2
+    assert [row["reason"] for row in found.rows] == [
+        "through scaled_dot_product_attention on cpu"
+    ] * 2
     q = torch.ones(1, 2, 64, 16)
-    log = saved("log.parquet", lambda: torch.nn.functional.scaled_dot_product_attention(q, q + 1, q + 2))
+    log = saved(
+        "log.parquet", lambda: torch.nn.functional.scaled_dot_product_attention(q, q + 1, q + 2)
+    )
     impls = [word for name in ("flash", "math", "cudnn") for word in ("--impl", f"sdpa:{name}")]
-    flash, math, cudnn = cli("replay", "sdpa", "--logs", log, "--device", "cpu", *impls, "--json").rows
+    flash, math, cudnn = cli(
+        "replay", "sdpa", "--logs", log, "--device", "cpu", *impls, "--json"
+    ).rows
     assert (flash["status"], math["status"], cudnn["status"]) == ("ok", "ok", "skipped")
-    assert math["speedup_low"] <= math["speedup"] <= math["speedup_high"] and "cudnn on cpu" in cudnn["reason"]
+    assert (
+        math["speedup_low"] <= math["speedup"] <= math["speedup_high"]
+        and "cudnn on cpu" in cudnn["reason"]
+    )
 
 
 def test_another_interpreter_needs_only_torch(replay):
@@ -129,7 +168,10 @@ def test_another_interpreter_needs_only_torch(replay):
     venv.create("other env", symlinks=True)
     [site] = Path("other env").glob("lib/*/site-packages")
     hidden = ["pyarrow", "pandas", "numpy", "typer", "tqdm", "cloudpickle", "plotly"]
-    lines = [str(Path(torch.__file__).parents[1]), f"import sys; sys.modules.update(dict.fromkeys({hidden}))"]
+    lines = [
+        str(Path(torch.__file__).parents[1]),
+        f"import sys; sys.modules.update(dict.fromkeys({hidden}))",
+    ]
     (site / "torch_only.pth").write_text("\n".join(lines))
     found = replay("mm", "--impl", "aten", "--impl", "python:other env/bin/python", "--json")
     assert [row["status"] for row in found.rows] == ["ok"] * 4 and found.rows[1]["verdict"]
@@ -139,23 +181,47 @@ def test_another_interpreter_needs_only_torch(replay):
         "if 'other env' in sys.prefix:\n"
         "    library.impl('mm', lambda a, b: a.new_zeros(len(a), 8), 'CPU')\n"
     )
-    found = replay("mm", "--impl", "aten", "--impl", "python:other env/bin/python", "--import", "broken.py", "--json")
+    found = replay(
+        "mm",
+        "--impl",
+        "aten",
+        "--impl",
+        "python:other env/bin/python",
+        "--import",
+        "broken.py",
+        "--json",
+    )
     assert [row["status"] for row in found.rows] == ["ok", "wrong"] * 2
 
 
 def test_compile_time_is_kept_apart(replay):
     _, compiled = replay("mm", "--top", 1, "--impl", "aten", "--impl", "compile", "--json").rows
-    assert compiled["status"] == "ok" and compiled["compile_seconds"] * 1e6 > 100 * compiled["median_us"]
+    assert (
+        compiled["status"] == "ok"
+        and compiled["compile_seconds"] * 1e6 > 100 * compiled["median_us"]
+    )
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_replay_keeps_its_results_and_leaves_no_worker(replay, blow):
-    flags = "mm", "--logs", "log.parquet", "--impl", "kernels.py:waits", "--out", "results.parquet", "--device", "cpu"
+    flags = (
+        "mm",
+        "--logs",
+        "log.parquet",
+        "--impl",
+        "kernels.py:waits",
+        "--out",
+        "results.parquet",
+        "--device",
+        "cpu",
+    )
     process = subprocess.Popen([*SHAPELOG, "replay", *flags], stdout=subprocess.PIPE, text=True)
     wait_until(lambda: Path("worker.pid").exists() and Path("worker.pid").read_text())
     process.send_signal(blow)
     table = process.communicate()[0]
-    assert (process.returncode, "16x8x8" in table) == ((130, True) if blow == signal.SIGINT else (-blow, False))
+    assert (process.returncode, "16x8x8" in table) == (
+        (130, True) if blow == signal.SIGINT else (-blow, False)
+    )
     assert list(pd.read_parquet("results.parquet").status) == ["ok"]
     wait_until(lambda: not is_running(int(Path("worker.pid").read_text())), 20)
 
@@ -193,8 +259,19 @@ def test_instructions_for_real(replay):
 
 def test_from_python(replay):
     offset = 1
-    frame = shapelog.benchmark("aten.mm", torch.matmul, lambda a, b: a @ b + offset, logs="log.parquet", top=1, device="cpu")
-    assert list(zip(frame.impl, frame.status, strict=True)) == [("aten", "ok"), ("matmul", "ok"), ("<lambda>", "wrong")]
+    frame = shapelog.benchmark(
+        "aten.mm",
+        torch.matmul,
+        lambda a, b: a @ b + offset,
+        logs="log.parquet",
+        top=1,
+        device="cpu",
+    )
+    assert list(zip(frame.impl, frame.status, strict=True)) == [
+        ("aten", "ok"),
+        ("matmul", "ok"),
+        ("<lambda>", "wrong"),
+    ]
     assert frame.speedup.notna().tolist() == [False, True, False] and frame.attrs["threads"] == 1
 
 
@@ -211,8 +288,19 @@ def test_cover_is_the_smallest_set_and_views_are_left_out():
 def result(key, median, impl="aten", counts=None, **fields):
     counts = counts or {"net": 1}
     return Result(
-        **{"id": key * 16, "op": "aten.mm.default", "signature": "", "shape": "a|b", "impl": impl, "status": "ok"},
-        **{"count": sum(counts.values()), "models": list(counts), "model_counts": list(counts.values())},
+        **{
+            "id": key * 16,
+            "op": "aten.mm.default",
+            "signature": "",
+            "shape": "a|b",
+            "impl": impl,
+            "status": "ok",
+        },
+        **{
+            "count": sum(counts.values()),
+            "models": list(counts),
+            "model_counts": list(counts.values()),
+        },
         **{"median_us": median, "samples_us": [median] * 5 if median else [], **fields},
     )
 
@@ -232,10 +320,19 @@ def test_totals_weigh_by_count_and_use_only_what_all_ran():
 def test_compare(cli):
     def counted(**functions):
         counts = list(functions.values())
-        return {"instructions": sum(counts), "functions": list(functions), "function_instructions": counts}
+        return {
+            "instructions": sum(counts),
+            "functions": list(functions),
+            "function_instructions": counts,
+        }
 
-    old = Saved([result("a", 10), result("b", 10, **counted(f=100, g=50)), result("c", 1)], {"torch": "2.9"})
-    new = Saved([result("a", 11), result("b", 20, **counted(f=100, h=80)), result("d", 1)], {"torch": "2.14"})
+    old = Saved(
+        [result("a", 10), result("b", 10, **counted(f=100, g=50)), result("c", 1)], {"torch": "2.9"}
+    )
+    new = Saved(
+        [result("a", 11), result("b", 20, **counted(f=100, h=80)), result("d", 1)],
+        {"torch": "2.14"},
+    )
     for name, side in (("old.parquet", old), ("new.parquet", new)):
         write_results(Path(name), side.results, side.environment)
     found = cli("compare", "old.parquet", "new.parquet", "--json")

@@ -44,7 +44,12 @@ def test_filters(show, flags, sizes):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [(["--where", "q>1"], ["trans_a"]), (["--where", "m"], ["m>=1024"]), (["--by", "time"], ["flops"]), (["--models", "nte"], ["net"])],
+    [
+        (["--where", "q>1"], ["trans_a"]),
+        (["--where", "m"], ["m>=1024"]),
+        (["--by", "time"], ["flops"]),
+        (["--models", "nte"], ["net"]),
+    ],
 )
 def test_bad_filters(show, flags, words):
     show("mm", *flags).refused(*words)
@@ -60,7 +65,9 @@ def test_the_reference_logs_are_labelled_and_small(cli):
     from shapelog.store.places import reference_folder
 
     runs = [row for row in cli("status", "--json").rows if row["status"] == "ok"]
-    assert {row["execution"] for row in runs} == {"simulated"} and len({row["model"] for row in runs}) >= 80
+    assert {row["execution"] for row in runs} == {"simulated"} and len(
+        {row["model"] for row in runs}
+    ) >= 80
     assert sum(path.stat().st_size for path in reference_folder().rglob("*")) <= 10e6
 
 
@@ -80,6 +87,6 @@ def test_the_report_draws_offline_and_keeps_text_as_text(cli):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     page = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.DOTALL)
     assert "CONSOLE" not in done.stderr and 'data-ready="true"' in page
-    assert page.count("js-plotly-plot\"") == 6 and "2x8x4 NN f32" in page
+    assert page.count('js-plotly-plot"') == 6 and "2x8x4 NN f32" in page
     shown = re.sub(r'="[^"]*"', "", page)
     assert "<img" not in shown and shown.count("&lt;img src=x") >= 4

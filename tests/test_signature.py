@@ -25,8 +25,12 @@ def tensors(draw):
     return TensorSpec(shape, dtype, strides, "cpu", offset)
 
 
-summarised = st.just(TensorSpec((3,), "i64", (1,), "cuda", summary=Summary(-1, 9, 0.5, 2, True, False)))
-constants = st.sampled_from([Symbol("dtype", "bfloat16"), Symbol("device", "cuda"), Opaque("Generator")])
+summarised = st.just(
+    TensorSpec((3,), "i64", (1,), "cuda", summary=Summary(-1, 9, 0.5, 2, True, False))
+)
+constants = st.sampled_from(
+    [Symbol("dtype", "bfloat16"), Symbol("device", "cuda"), Opaque("Generator")]
+)
 scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.text()
 values = st.recursive(
     scalars | st.complex_numbers() | constants | tensors() | summarised,
@@ -63,7 +67,12 @@ def test_ids_never_change():
     x, rows = torch.ones(4, 8), torch.tensor([1, 2])
     logs = recorded(lambda: (x @ x.T, x.add(x, alpha=0.5), F.embedding(rows, x), x.sum(1)))
     ids = {op: only(logs, op).id for op in logs if "permute" not in op}
-    assert ids == {'aten.mm.default': '5226a2ca5e130f42', 'aten.add.Tensor': '41c2bac04f85603e', 'aten.embedding.default': 'fef033ef70ec0320', 'aten.sum.dim_IntList': '5b4edfef7ae5f40b'}
+    assert ids == {
+        "aten.mm.default": "5226a2ca5e130f42",
+        "aten.add.Tensor": "41c2bac04f85603e",
+        "aten.embedding.default": "fef033ef70ec0320",
+        "aten.sum.dim_IntList": "5b4edfef7ae5f40b",
+    }
 
 
 def test_scalars_count_by_type_and_nans_together():

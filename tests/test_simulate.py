@@ -12,7 +12,9 @@ pytestmark = pytest.mark.simulated_gpu
 def record(folder, device, *names):
     command = [*SHAPELOG, "record", "--device", device, "--", simulated_programs.__file__, *names]
     subprocess.run(command, cwd=folder, check=True)
-    return json.loads((folder / "outcomes.json").read_text()), pd.read_parquet(folder / "logs/local")
+    return json.loads((folder / "outcomes.json").read_text()), pd.read_parquet(
+        folder / "logs/local"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,9 @@ def test_program(on_a100, name):
 
 def test_rows_say_that_they_are_simulated_and_that_values_were_guessed(on_a100):
     outcomes, frame = on_a100
-    assert set(zip(frame.execution, frame.gpu, strict=True)) == {("simulated", "NVIDIA A100-SXM4-80GB")}
+    assert set(zip(frame.execution, frame.gpu, strict=True)) == {
+        ("simulated", "NVIDIA A100-SXM4-80GB")
+    }
     assert "values" in frame.caveats[0]
     assert "_scaled_dot_product_flash_attention" in outcomes["attention"]["ops"]
 

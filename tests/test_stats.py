@@ -18,7 +18,9 @@ def noisy_pairs(rng, slowdown, rounds=60):
     return [sample(1, speed) for speed in speeds], [sample(slowdown, speed) for speed in speeds]
 
 
-@pytest.mark.parametrize(("slowdown", "verdict"), [(1, "same"), (1.01, "same"), (1.1, "slower"), (0.9, "faster")])
+@pytest.mark.parametrize(
+    ("slowdown", "verdict"), [(1, "same"), (1.01, "same"), (1.1, "slower"), (0.9, "faster")]
+)
 def test_verdicts_hold_through_noise(slowdown, verdict):
     rng = random.Random(0)
     found = [stats.paired(*noisy_pairs(rng, slowdown), 100, 0.03) for _ in range(100)]
@@ -53,7 +55,9 @@ def test_too_few_rounds_give_no_verdict(comparisons):
 
 def test_separate_runs_need_a_larger_difference():
     old = [1.0, 1.01, 1.02] * 10
-    verdicts = [stats.unpaired(old, [t * factor for t in old], 0.25).verdict for factor in (1.2, 1.5, 0.5)]
+    verdicts = [
+        stats.unpaired(old, [t * factor for t in old], 0.25).verdict for factor in (1.2, 1.5, 0.5)
+    ]
     assert verdicts == ["same", "slower", "faster"]
 
 

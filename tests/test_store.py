@@ -22,7 +22,9 @@ from shapelog.store.parquet import write_parquet
 from shapelog.store.run import Entry, Run
 from shapelog.store.write import RealRunKept, merge_logs, prepare_logs_folder, save_run
 
-RUN = Run(suite="builtin", model="net", mode="train", device="cuda", gpu="A100", execution="simulated")
+RUN = Run(
+    suite="builtin", model="net", mode="train", device="cuda", gpu="A100", execution="simulated"
+)
 LOGS = Path("logs/local")
 
 
@@ -37,7 +39,9 @@ def test_pandas_and_duckdb_read_a_folder_as_one_table():
     store(replace(RUN, model="other", batch_size=8), count=3)
     frame = pd.read_parquet(LOGS)
     assert frame["count"].sum() == 5 and str(frame.batch_size.dtype) == "Int64"
-    assert duckdb.sql(f"select sum(count), max(flops) from '{LOGS}/*.parquet'").fetchall() == [(5, 48)]
+    assert duckdb.sql(f"select sum(count), max(flops) from '{LOGS}/*.parquet'").fetchall() == [
+        (5, 48)
+    ]
 
 
 def test_a_new_run_replaces_its_namesake_but_a_simulated_one_needs_force():
@@ -91,14 +95,20 @@ def test_foreign_damaged_and_newer_files_are_named(cli):
     pd.DataFrame({"a": [1]}).to_parquet("foreign.parquet")
     Path("cut.parquet").write_bytes(log.read_bytes()[:-9])
     write_parquet(Path("newer.parquet"), pq.read_table(log), {"kind": "log", "format": 2})
-    for name, cause in [("foreign", "not a shapelog"), ("cut", "damaged"), ("newer", "upgrade"), ("absent", "No such file")]:
+    for name, cause in [
+        ("foreign", "not a shapelog"),
+        ("cut", "damaged"),
+        ("newer", "upgrade"),
+        ("absent", "No such file"),
+    ]:
         cli("show", "--logs", f"{name}.parquet").refused(f"{name}.parquet", cause)
     cli("compare", log, log).refused("name a results file")
 
 
 @given(st.data())
 @pytest.mark.parametrize(
-    ("name", "read"), [("log-format-1.parquet", open_logs), ("results-format-1.parquet", read_results)]
+    ("name", "read"),
+    [("log-format-1.parquet", open_logs), ("results-format-1.parquet", read_results)],
 )
 def test_a_damaged_file_gives_only_our_error(name, read, data):
     content = bytearray((FIXTURES / name).read_bytes())

@@ -16,13 +16,20 @@ def test_schemas():
     assert private.returned_arguments(aten.max.dim_max) == ("max", "max_values")
     arguments = {"self": 1, "other": 2, "alpha": 1}
     assert private.split_arguments(aten.add.Tensor, arguments) == ([1, 2], {"alpha": 1})
-    assert list(private.without_defaults(aten.add.Tensor, arguments, lambda p: p.default)) == ["self", "other"]
+    assert list(private.without_defaults(aten.add.Tensor, arguments, lambda p: p.default)) == [
+        "self",
+        "other",
+    ]
 
 
 def test_kernels():
-    assert private.is_composite(aten.linear.default, "CPU") and not private.is_composite(aten.mm.default, "CPU")
+    assert private.is_composite(aten.linear.default, "CPU") and not private.is_composite(
+        aten.mm.default, "CPU"
+    )
     assert private.composite_kernel(aten.linear.default, ()) == "CompositeImplicitAutograd"
-    assert private.run_kernel(aten.square.default, "CompositeImplicitAutograd", torch.tensor(3)) == 9
+    assert (
+        private.run_kernel(aten.square.default, "CompositeImplicitAutograd", torch.tensor(3)) == 9
+    )
     assert not private.is_dispatched(aten.add.int) and "aten.mm.default" in private.registered_ops()
 
 
@@ -45,7 +52,9 @@ def test_modes():
 def test_tensor_internals():
     sparse = private.map_parts(torch.clone, torch.eye(3).to_sparse())
     assert private.stored_entries(sparse) == 3 and torch.equal(sparse.to_dense(), torch.eye(3))
-    nested = private.map_parts(torch.neg, torch.nested.nested_tensor([torch.ones(2), torch.ones(1)]))
+    nested = private.map_parts(
+        torch.neg, torch.nested.nested_tensor([torch.ones(2), torch.ones(1)])
+    )
     assert private.nested_shapes(nested) == [[2], [1]] and nested[1].item() == -1
     image = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last)
     assert private.suggested_memory_format(image) == torch.channels_last

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from shapelog.cli import formats, harvest, profile, replay, show, verify
-from shapelog.cli.output import note
+from shapelog.cli.output import ClosedPipe, note
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.version import __version__
 
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> int:
         return 2
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
+    except (ClosedPipe, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
         return 141
     except OSError as error:  # such as a full disk under a redirected stream or the scratch folder

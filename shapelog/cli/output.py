@@ -9,6 +9,10 @@ from contextlib import closing
 from typing import Any
 
 
+class ClosedPipe(Exception):
+    """Nobody reads our results any more. typer would turn the OSError into a failure."""
+
+
 def note(text: str) -> None:
     if "tqdm" in sys.modules:
         sys.modules["tqdm"].tqdm.write(text, file=sys.stderr)
@@ -26,7 +30,10 @@ def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
 
 def emit(text: str | Sequence[str]) -> None:
     if text:
-        print(text if isinstance(text, str) else "\n".join(text), flush=True)
+        try:
+            print(text if isinstance(text, str) else "\n".join(text), flush=True)
+        except BrokenPipeError as error:
+            raise ClosedPipe from error
 
 
 def with_progress(work: Any, total: int, unit: str) -> Iterator[Any]:

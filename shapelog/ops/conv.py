@@ -6,7 +6,6 @@ from typing import Any
 from shapelog.ops.cost import Sizes, flops_rule, sizes_rule
 from shapelog.signature import Signature
 
-
 _FORWARD = (
     *("convolution", "_convolution", "convolution_overrideable"),
     *("cudnn_convolution", "_slow_conv2d_forward"),

@@ -34,7 +34,9 @@ def _table(rows: Sequence[dict[str, Any]], markdown: bool) -> list[str]:
         return markdown_table(headers, [[row.get(name) for name in headers] for row in rows], right)
     headers = [name for name in headers if name != "note"]
     cells = [[row.get(name) for name in (*headers, "note")] for row in rows]
-    return table(headers, cells, right, elastic=[name for name in headers if name.startswith(_ELASTIC)])
+    return table(
+        headers, cells, right, elastic=[name for name in headers if name.startswith(_ELASTIC)]
+    )
 
 
 def _times(ratio: float | None) -> str | None:

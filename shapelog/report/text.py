@@ -6,8 +6,8 @@ import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 
-_GAP = "  "
-_NARROWEST = 10  # of a column that is cut to fit
+# To fit, first cut the elastic columns a little, then close the gaps, then cut further.
+_SQUEEZES = (("  ", 14), (" ", 6))  # the gap, and the narrowest such column
 
 
 def width() -> int:
@@ -32,22 +32,27 @@ def table(
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(len(row[i]) for row in (headers, *cells)) for i in range(len(headers))]
     flexible = [index for index, header in enumerate(headers) if header in elastic]
-    while flexible and sum(widths) + len(_GAP) * (len(widths) - 1) > width():
-        widest = max(flexible, key=widths.__getitem__)
-        if widths[widest] <= _NARROWEST:
+    for gap, narrowest in _SQUEEZES:
+        fitted = _cut_to_fit(widths, flexible, narrowest, width() - len(gap) * (len(widths) - 1))
+        if sum(fitted) + len(gap) * (len(widths) - 1) <= width():
             break
-        widths[widest] -= 1
-
     lines = []
     for row in (headers, *cells):
         padded = []
-        for header, cell, size in zip(headers, row, widths, strict=False):
+        for header, cell, size in zip(headers, row, fitted, strict=False):
             cut = cell if len(cell) <= size else _shortened(cell, size)
             padded.append(cut.rjust(size) if header in right else cut.ljust(size))
-        lines.append(_GAP.join(padded).rstrip())
+        lines.append(gap.join(padded).rstrip())
         if len(row) > len(headers) and row[-1]:
             lines += wrap(row[-1], indent="    ", most=3)
     return lines
+
+
+def _cut_to_fit(widths: list[int], flexible: list[int], narrowest: int, room: int) -> list[int]:
+    fitted = [min(size, room) for size in widths]
+    while sum(fitted) > room and max((fitted[i] for i in flexible), default=0) > narrowest:
+        fitted[max(flexible, key=fitted.__getitem__)] -= 1
+    return fitted
 
 
 def markdown_table(

@@ -1,0 +1,192 @@
+"""shapelog's own speed, as ratios of CPU time taken in one run.
+
+python scripts/bench_speed.py [recording] [commands] [scaling] [harvest] [step]
+"""
+
+import argparse
+import contextlib
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import torch
+from common import SHAPELOG, shapelog
+from torch import nn
+
+from shapelog import ShapeLog, load, torch_private
+from shapelog.cli import run as run_command
+from shapelog.harvest.attempt import recording_tools
+from shapelog.harvest.job import Recording
+from shapelog.harvest.target import resolve_target, start_server
+from shapelog.suites import Request, find_suite, precision
+from shapelog.workers import Worker
+from shapelog.workers.imports import user_imports
+
+
+def cpu_seconds() -> float:
+    """Of this process and of every finished descendant."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = cpu_seconds()
+    work()
+    return cpu_seconds() - start
+
+
+def ratio(work: Callable[[], object], baseline: Callable[[], object], rounds: int) -> float:
+    work(), baseline()
+    return statistics.median(timed(work) / timed(baseline) for _ in range(rounds))
+
+
+def command(*words: object) -> Callable[[], object]:
+    return lambda: subprocess.run(list(map(str, words)), capture_output=True, check=True)
+
+
+def importing(module: str) -> Callable[[], object]:
+    return command(sys.executable, "-c", f"import {module}")
+
+
+class PassThrough(torch_private.Mode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
+def tiny_train_step() -> Callable[[], None]:
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(4, 16, 32)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def steps_under(context: contextlib.AbstractContextManager, step: Callable, count: int) -> Callable:
+    def run() -> None:
+        with context:
+            for _ in range(count):
+                step()
+
+    return run
+
+
+def recording() -> None:
+    step = tiny_train_step()
+    baseline = steps_under(PassThrough(), step, 5)
+
+    def profiled() -> None:
+        steps_under(trace := torch.profiler.profile(record_shapes=True), step, 5)()
+        trace.key_averages(group_by_input_shape=True)
+
+    print(
+        f"ShapeLog / pass-through mode: {ratio(steps_under(ShapeLog(), step, 5), baseline, 40):.2f}"
+    )
+    print(
+        f"torch.profiler and key_averages / pass-through mode: {ratio(profiled, baseline, 10):.1f}"
+    )
+    for count in (10, 100):
+        tracemalloc.start()
+        steps_under(log := ShapeLog(), step, count)()
+        calls = sum(counts.total() for counts in log.logs.values())
+        print(f"held after {calls:,} calls: {tracemalloc.get_traced_memory()[0] / 1024:.0f} KiB")
+        tracemalloc.stop()
+
+
+def commands() -> None:
+    print(
+        f"--help / import typer: {ratio(command(*SHAPELOG, '--help'), importing('typer'), 15):.2f}"
+    )
+    show = command(*SHAPELOG, "show", "aten.mm", "--logs", "reference")
+    print(f"show aten.mm / import pandas: {ratio(show, importing('pandas'), 9):.2f}")
+
+
+def scaling() -> None:
+    """The usual size is 2,000 signatures: a few models' worth."""
+
+    def record(size: int) -> None:
+        with ShapeLog(f"{size}.parquet", "mm"), torch.device("meta"):
+            for rows in range(1, size + 1):
+                torch.empty(rows, 8) @ torch.empty(8, 8)
+
+    def quietly(*words: str) -> None:
+        with mock.patch("sys.stdout"), mock.patch("sys.stderr"):
+            assert run_command(list(words)) == 0
+
+    for size in (2_000, 20_000):
+        lines = (f"cnt: 1, ((T([{rows}, 8], f16), T([8, 8], f16)), {{}})\n" for rows in range(size))
+        Path(f"{size}.txt").write_text("Operator: aten.mm.default\n" + "".join(lines))
+    jobs = {
+        "recording": record,
+        "loading": lambda size: load(f"{size}.parquet", op="mm"),
+        "importing": lambda size: quietly("import", f"{size}.txt"),
+        "reporting": lambda size: quietly("report", "--logs", f"{size}.parquet", "--out", "r.html"),
+    }
+    for name, job in jobs.items():
+        found = ratio(lambda job=job: job(20_000), lambda job=job: job(2_000), 3)
+        print(f"{name}, ten times the size / the usual: {found:.1f}")
+
+
+def harvest() -> None:
+    runs: list[dict] = []
+    flags = "--suite", "builtin", "--models", "all", "--device", "sim"
+    start, baseline = time.monotonic(), timed(importing("torch"))
+    seconds = timed(lambda: runs.extend(shapelog("harvest", *flags)))
+    wall = time.monotonic() - start - baseline
+    baseline = statistics.median(timed(importing("torch")) for _ in range(5))
+    done = [run for run in runs if run["status"] == "ok"]
+    print(f"simulated harvest, per run / import torch: {seconds / len(done) / baseline:.2f}")
+    peak = max(run["peak_bytes"] for run in done) / 2**30
+    print(
+        f"  {len(done)} runs in {wall:.0f} s on {os.cpu_count()} cores; largest worker {peak:.2f} GiB"
+    )
+
+
+def recorded_step_seconds(model: str, simulated: bool) -> float:
+    """In a worker: what a harvest does, with a clock around the recorded step."""
+    device = "cuda" if simulated else "cpu"
+    with recording_tools(Recording(device=device, simulated=simulated)) as (recorder, _):
+        workload = find_suite("builtin").build(Request(model=model, mode="train"), device)
+        with precision.applied(workload.roots, "bf16" if simulated else "own", device):
+            workload.step()
+            return timed(steps_under(recorder, workload.step, 1))
+
+
+def step() -> None:
+    for model in ("resnet50", "hf_Bert"):
+        seconds = {}
+        for device in ("sim", "cpu"):
+            server, _ = start_server(resolve_target(device), [], {}, lambda _: None)
+            with server, Worker(server) as worker:
+                worker.call(*user_imports([]))
+                seconds[device] = worker.call(
+                    "bench_speed:recorded_step_seconds", model, device == "sim"
+                )
+        print(
+            f"{model}, real fp32 CPU step / simulated step: {seconds['cpu'] / seconds['sim']:.0f}"
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (recording, commands, scaling, harvest, step)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name in parser.parse_args().parts or parts:
+            parts[name]()
+
+
+if __name__ == "__main__":
+    main()
