@@ -34,7 +34,8 @@ def main() -> int:
                 measured = sum(row["mean_us"] for row in heavy) / 1e3
                 ratios.append(predicted / measured)
                 print(
-                    f"{name} {mode}: {predicted:.0f} ms predicted, {measured:.0f} ms in the model, {ratios[-1]:.2f}"
+                    f"{name} {mode}: {predicted:.0f} ms predicted, "
+                    f"{measured:.0f} ms in the model, {ratios[-1]:.2f}"
                 )
     return int(any(abs(ratio - 1) > 0.2 for ratio in ratios))
 

@@ -5,7 +5,6 @@ python scripts/bench_speed.py [recording] [commands] [scaling] [harvest] [step]
 
 import argparse
 import contextlib
-import os
 import resource
 import statistics
 import subprocess
@@ -148,9 +147,7 @@ def harvest() -> None:
     done = [run for run in runs if run["status"] == "ok"]
     print(f"simulated harvest, per run / import torch: {seconds / len(done) / baseline:.2f}")
     peak = max(run["peak_bytes"] for run in done) / 2**30
-    print(
-        f"  {len(done)} runs in {wall:.0f} s on {os.cpu_count()} cores; largest worker {peak:.2f} GiB"
-    )
+    print(f"  {len(done)} runs in {wall:.0f} s; largest worker {peak:.2f} GiB")
 
 
 def recorded_step_seconds(model: str, simulated: bool) -> float:

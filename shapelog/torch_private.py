@@ -107,7 +107,7 @@ def split_arguments(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any
 def without_defaults(
     op: OpOverload, arguments: dict[str, Any], default_of: Callable[[Parameter], Any]
 ) -> dict[str, Any]:
-    """Leaves off what a caller need not pass: keywords, and the last positions, at their defaults."""
+    """Leaves off the keywords, and the last positional arguments, that have their defaults."""
     kept = dict(arguments)
     for parameter in reversed(parameters(op)):
         value = kept.get(parameter.name)

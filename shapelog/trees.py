@@ -1,4 +1,4 @@
-"""Walking an op's arguments and results: nested lists, tuples and dicts. Far quicker than pytree."""
+"""Walking an op's arguments and results: nested lists, tuples and dicts. Quicker than pytree."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

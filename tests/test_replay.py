@@ -83,7 +83,7 @@ def test_one_implementation(replay):
 def test_a_regression_trips_the_gate_and_prints_a_command_that_replays_it(replay, cli):
     found = replay("mm", "--impl", "aten", "--impl", "kernels.py:slow", "--fail-slower", 5)
     assert found.status == 1 and found.out.count("slower") == 2 and "overall" in found.out
-    *table, command = [line for line in found.out.splitlines()]
+    *table, command = found.out.splitlines()
     assert all(len(line) <= 80 for line in table if "shapelog replay" not in line)
     again = cli(*command.split()[1:], "--json")
     assert again.status == 0 and [row["verdict"] for row in again.rows] == [None, "slower"]
@@ -355,7 +355,7 @@ def test_a_closed_pipe_is_no_error():
 
 @pytest.mark.simulated_gpu
 def test_the_cuda_timers_calls_in_order():
-    """The simulator has no clock, so this checks the procedure, with a stand-in for elapsed time."""
+    """The simulator has no clock, so this checks the procedure with a stand-in for one."""
     Path("timing.py").write_text("""
 import json, torch
 from shapelog import torch_private

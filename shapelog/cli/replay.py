@@ -131,12 +131,10 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
     on_cpu = job.settings.device == "cpu"
     if left_out := {r.id for r in results if (r.reason or "").startswith(OVER_BUDGET)}:
         needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget):.2g}")
-        quicker = (
-            "; --dtype fp32 is quicker on most CPUs" if on_cpu and not job.settings.dtype else ""
-        )
-        note(
-            f"left out {plural(len(left_out), 'signature')} for time; --budget {needed:.0f} includes them{quicker}"
-        )
+        remedy = f"--budget {needed:.0f} includes them"
+        if on_cpu and not job.settings.dtype:
+            remedy += "; --dtype fp32 is quicker on most CPUs"
+        note(f"left out {plural(len(left_out), 'signature')} for time; {remedy}")
     if timers := sorted({result.timer for result in results if result.timer}):
         where = job.environment["device_name"], plural(job.settings.threads, "thread")
         note(f"timed on {where[0]}, {where[1]} ({'; '.join(timers)})")

@@ -25,7 +25,7 @@ def read(document: dict[str, Any]) -> Parsed:
         form = [kind.startswith("Tensor") for kind in _side(node, "input")["types"]]
         events[node["id"]] = Event(str(node["name"]), number, node, form)
         parents[node["id"]] = node.get("ctrl_deps", node.get("parent"))
-    roots = []
+    roots: list[Event] = []
     for key in sorted(events):
         has_parent = parents[key] in events and parents[key] != key
         (events[parents[key]].children if has_parent else roots).append(events[key])

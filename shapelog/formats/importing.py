@@ -88,7 +88,7 @@ def _stem(path: Path) -> str:
 
 
 def import_files(sources: Sequence[Path], folder: Path) -> Iterator[Imported]:
-    """A bad file does not stop the others. In a folder, files of no known format are passed over."""
+    """A bad file does not stop the others. A folder's files of no known format are passed over."""
     named = {path.resolve(): path for path in sources if not path.is_dir()}
     files = dict(named)
     for source in filter(Path.is_dir, sources):

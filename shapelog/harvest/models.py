@@ -49,8 +49,12 @@ def harvest(
         run = functools.partial(_run_job, recording=recording, timeout=settings.timeout)
         for job, (outcome, details) in share_out(server, target.slots(settings.jobs), run, pending):
             asked = _asked(job, target, settings.ops)
-            parts = (outcome, None) if isinstance(outcome, Recorded) else (None, outcome)
-            yield store_outcome(settings.folder, asked, *parts, settings.force, **details)
+            recorded, setback = (
+                (outcome, None) if isinstance(outcome, Recorded) else (None, outcome)
+            )
+            yield store_outcome(
+                settings.folder, asked, recorded, setback, settings.force, **details
+            )
 
 
 def _libraries(jobs: Sequence[Job]) -> list[str]:

@@ -60,4 +60,4 @@ def conv_backward_flops(signature: Signature) -> int:
 
     torch 2.14's counter multiplies the weight's by `groups`, which is work that no kernel does.
     """
-    return conv_flops(signature) * sum(signature.arguments["output_mask"][:2])
+    return (conv_flops(signature) or 0) * sum(signature.arguments["output_mask"][:2])

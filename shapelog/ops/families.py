@@ -26,8 +26,8 @@ _MEMBERS = {
         view_as_real _unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes _conj
         _neg_view _indices _values indices values crow_indices col_indices ccol_indices
         row_indices reshape narrow chunk""",
-    "index": """index index_* _index_put_impl _unsafe_index* gather scatter scatter_* masked_scatter*
-        masked_select take put nonzero* select_backward slice_backward *_scatter
+    "index": """index index_* _index_put_impl _unsafe_index* gather scatter scatter_*
+        masked_scatter* masked_select take put nonzero* select_backward slice_backward *_scatter
         repeat_interleave searchsorted bucketize""",
     "copy": """copy _to_copy clone cat stack repeat flip roll *_pad_nd *_pad?d* tril triu im2col
         col2im pixel_*shuffle *_copy _local_scalar_dense unfold_backward as_strided_backward
@@ -39,8 +39,9 @@ _MEMBERS = {
     "reduction": """sum nansum mean prod amax amin aminmax max min argmax argmin all any var std
         var_mean std_mean norm linalg_vector_norm logsumexp cumsum cumprod cummax cummin sort
         topk kthvalue median mode _unique* unique_* count_nonzero bincount histc""",
-    "pointwise": """abs add addcdiv addcmul sub rsub mul div floor_divide neg pow sqrt rsqrt exp exp2
-        expm1 log log2 log10 log1p logit sin cos tan sinh cosh asin acos atan atan2 erf erfc erfinv
+    "pointwise": """abs add addcdiv addcmul sub rsub mul div floor_divide neg pow sqrt rsqrt exp
+        exp2 expm1 log log2 log10 log1p logit sin cos tan sinh cosh asin acos atan atan2
+        erf erfc erfinv
         reciprocal sign sgn floor ceil round trunc frac fmod remainder clamp clamp_min clamp_max
         maximum minimum lerp where masked_fill eq ne lt le gt ge isnan isinf isneginf isposinf
         nan_to_num logical_* bitwise_* relu* threshold* gelu* silu* mish* elu* celu glu* sigmoid*

@@ -68,9 +68,9 @@ def _synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def _profiler(device: str, **options: bool) -> profile:
+def _profiler(device: str, record_shapes: bool = False) -> profile:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device == "cuda" else [])]
-    return profile(activities=activities, profile_memory=True, **options)
+    return profile(activities=activities, profile_memory=True, record_shapes=record_shapes)
 
 
 class _Labeller(Recorder):

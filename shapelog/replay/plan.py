@@ -51,9 +51,10 @@ def choose(
     chosen = ranked[:needed][:top]
     if chosen and (len(chosen) < len(ranked) or cover is not None):
         calls = percent(sum(t.count for t in chosen), sum(t.count for t in ranked))
+        time = percent(running[len(chosen) - 1], running[-1])
         notes.append(
             f"{len(chosen):,} of {plural(len(ranked), 'signature')} cover "
-            f"{percent(running[len(chosen) - 1], running[-1])} of estimated time and {calls} of calls"
+            f"{time} of estimated time and {calls} of calls"
         )
     return Choice(take_shard(chosen, shard), notes)
 

@@ -37,7 +37,7 @@ def least_rounds(comparisons: int) -> int:
 
 @functools.cache
 def _outliers_allowed(pairs: int, comparisons: int) -> int:
-    """The sign test: how many ratios may lie past each end of the interval. -1 if it has no ends."""
+    """The sign test: how many ratios may lie past each end of the interval. -1 if it is endless."""
     allowed, tail = -1, 1
     while tail / 2**pairs <= RISK / comparisons / 2:  # Bonferroni's share of the risk
         allowed += 1

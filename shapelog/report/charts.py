@@ -86,7 +86,7 @@ def _spread(
     place: Callable[[Any], tuple[float, float, str]],
     titles: tuple[str, str],
 ) -> go.Figure | None:
-    """`place` gives a point's x, y and series from its named sizes. Its area grows with its work."""
+    """`place` gives a point's x, y and series from its named sizes."""
     chosen = [t for t in tallies if t.family == family and t.flops and t.count]
     chosen = sorted(chosen, key=importance, reverse=True)[:_MOST_POINTS]
     series = defaultdict(list)
@@ -226,7 +226,7 @@ def roofline(results: Sequence[Result]) -> go.Figure | None:
 
 def speedups(results: Sequence[Result]) -> go.Figure | None:
     compared = [r for r in results if r.speedup and r.median_us and r.verdict][:_MOST_POINTS]
-    series = defaultdict(list)
+    series: dict[tuple, list[Any]] = defaultdict(list)
     for result in compared:
         series[result.position, result.impl, result.verdict].append(result)
     traces = [

@@ -21,6 +21,7 @@ from shapelog.store.select import Selected, Tally
 from shapelog.store.status import read_statuses
 
 _LONGEST_SIGNATURE = 400  # characters; an optimizer's can run to thousands
+_SECTION = '<section><h2>{}</h2><p>{}</p><div class="chart"></div></section>'
 _SIZES_HINT = "A larger point takes more of the estimated time. Hover for details."
 
 
@@ -65,10 +66,7 @@ def write_page(path: Path, selected: Selected, saved: Saved | None) -> None:
         summary=html.escape(_summary(runs, tallies)),
         warning=_warning(runs),
         runs=_runs_table(runs),
-        charts="".join(
-            f'<section><h2>{title}</h2><p>{html.escape(hint)}</p><div class="chart"></div></section>'
-            for title, hint, _ in drawn
-        ),
+        charts="".join(_SECTION.format(title, html.escape(hint)) for title, hint, _ in drawn),
         plotly=get_plotlyjs(),
         # Packed, it is small, and nothing in it can be taken for markup.
         data=base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode(),
@@ -111,24 +109,25 @@ def _runs(selected: Selected) -> list[dict[str, Any]]:
 def _summary(runs: Sequence[dict[str, Any]], tallies: Sequence[Tally]) -> str:
     done = [run for run in runs if run["status"] == "ok"]
     precisions = Counter(run["precision"] or "no floats" for run in done).most_common()
+    calls, models = sum(tally.count for tally in tallies), {run["model"] for run in done}
     return (
-        f"{plural(sum(tally.count for tally in tallies), 'call')} of {plural(len(tallies), 'signature')}, "
-        f"from {plural(len(done), 'run')} of {plural(len({run['model'] for run in done}), 'model')} "
-        f"({', '.join(f'{count} {name}' for name, count in precisions)})."
+        f"{plural(calls, 'call')} of {plural(len(tallies), 'signature')}, from "
+        f"{plural(len(done), 'run')} of {plural(len(models), 'model')} ({_counted(precisions)})."
     )
+
+
+def _counted(counts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts)
 
 
 def _warning(runs: Sequence[dict[str, Any]]) -> str:
     done = [run for run in runs if run["status"] == "ok"]
-    simulated = sum(run["execution"] == "simulated" for run in done)
-    caveats = Counter(caveat for run in done for caveat in run["caveats"]).most_common()
-    parts = [f"{simulated} of {len(done)} runs were simulated: shapes only, no kernel ran."] * bool(
-        simulated
-    )
-    parts += [f"Runs with caveats: {', '.join(f'{n} {name}' for name, n in caveats)}."] * bool(
-        caveats
-    )
-    return f'<p class="warning">{html.escape(" ".join(parts))}</p>' if parts else ""
+    text = ""
+    if simulated := sum(run["execution"] == "simulated" for run in done):
+        text += f"{simulated} of {len(done)} runs were simulated: shapes only, no kernel ran. "
+    if caveats := Counter(caveat for run in done for caveat in run["caveats"]).most_common():
+        text += f"Runs with caveats: {_counted(caveats)}."
+    return text and f'<p class="warning">{html.escape(text)}</p>'
 
 
 def _runs_table(runs: Iterable[dict[str, Any]]) -> str:

@@ -64,7 +64,7 @@ class Step:
         self.computable = computable
         self.results: list[torch.UntypedStorage] | None = None
         inputs = self._inputs()
-        self.exact = exact and all(step.exact for step in inputs)
+        self.exact: bool = exact and all(step.exact for step in inputs)
         self.depth: int = 1 + max((step.depth for step in inputs), default=0)
         if self.depth > _MAX_DEPTH:
             self._forget_inputs() if self._can_be_guessed() else self.evaluate()
@@ -140,11 +140,9 @@ class Step:
 def on_cpu(arguments: dict[str, Any]) -> dict[str, Any]:
     """A call's other arguments, changed to suit the CPU."""
     swaps = {"device": CPU, "pin_memory": None}
-    changed = {name: swaps.get(name, value) for name, value in arguments.items()}
-    generator = changed.get("generator")
-    return (
-        changed if generator is None or generator.device == CPU else changed | {"generator": None}
-    )
+    if (generator := arguments.get("generator")) is not None and generator.device != CPU:
+        swaps["generator"] = None
+    return {name: swaps.get(name, value) for name, value in arguments.items()}
 
 
 def source_of(tensor: torch.Tensor) -> tuple[Step, int] | None:

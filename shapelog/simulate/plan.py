@@ -63,7 +63,7 @@ def make_plan(op: Any, arguments: dict[str, Any], device: torch.device) -> Plan:
     inputs = leaves(Tensor, arguments)
     names = torch_private.returned_arguments(op)
     if family == "foreach" and not names:
-        result = None  # nothing to infer, and these calls hold hundreds of tensors
+        result: Any = None  # nothing to infer, and these calls hold hundreds of tensors
     else:
         on_gpu = device.type != "cpu" or any(not tensor.is_cpu for tensor in inputs)
         result = infer(op, arguments, "cuda" if on_gpu else "cpu")
@@ -71,7 +71,7 @@ def make_plan(op: Any, arguments: dict[str, Any], device: torch.device) -> Plan:
         op, result, device, lambda t, place: replace(Layout.of(t), offset=0, device=place)
     )
     resized = {
-        name: value.shape
+        name: tuple(value.shape)
         for name, value in zip(names, result if len(names) > 1 else (result,), strict=False)
         if name and isinstance(value, Tensor) and value.shape != arguments[name].shape
     }

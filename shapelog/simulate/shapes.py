@@ -115,6 +115,11 @@ def _ctc_loss_backward(op: Any, args: dict[str, Any]) -> Tensor:
     return args["log_probs"].new_empty(args["log_probs"].shape)
 
 
+@shape_rule(aten.normal.Tensor_Tensor)
+def _normal(op: Any, args: dict[str, Any]) -> Tensor:
+    return torch_private.call(op, args).to(args["mean"].dtype)  # the meta kernel promotes
+
+
 @shape_rule(aten._transformer_encoder_layer_fwd.default)
 def _encoder_layer(op: Any, args: dict[str, Any]) -> Tensor:
     return args["src"].new_empty(args["src"].shape)

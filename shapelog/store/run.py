@@ -74,7 +74,8 @@ def judge_precision(entries: Iterable[Entry]) -> str | None:
     """
     flops: Counter[str] = Counter()
     elements: Counter[str] = Counter()
-    products, narrowed = set(), set()
+    products: set[int] = set()
+    narrowed: set[int] = set()
     for entry in entries:
         signature = entry.signature
         floats = [t for t in signature.input_tensors if t.dtype in _PRECISIONS]
@@ -85,9 +86,9 @@ def judge_precision(entries: Iterable[Entry]) -> str | None:
             flops[floats[0].dtype] += entry.count * work
             if floats[0].dtype == "bf16" and entry.phase != "backward":
                 products.add(floats[-1 if family_of(signature.op) == "gemm" else 1].numel)
-        elif signature.op == "aten._to_copy.default" and floats[0].dtype == "f32":
-            if entry.phase != "backward":
-                narrowed.update(t.numel for t in signature.output_tensors if t.dtype == "bf16")
+        elif signature.op == "aten._to_copy.default" and entry.phase != "backward":
+            casts = signature.output_tensors if floats[0].dtype == "f32" else ()
+            narrowed.update(t.numel for t in casts if t.dtype == "bf16")
     if not elements:
         return None
     dtype = (flops or elements).most_common(1)[0][0]

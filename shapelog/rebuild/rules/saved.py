@@ -45,7 +45,8 @@ def _rms_statistics(draft: Draft) -> None:
 
 @rule("native_batch_norm_backward")
 def _batch_statistics(draft: Draft) -> None:
-    if draft["train"] and draft["input"].numel():
+    saved = draft["save_mean"]
+    if saved is not None and saved.numel() and draft["input"].numel() > saved.numel():
         fixed = {"bias": None, "running_mean": None, "running_var": None, "momentum": 0.0}
         from_forward(draft, _forward_of(draft), "_ save_mean save_invstd", training=True, **fixed)
 

@@ -59,8 +59,8 @@ class Attention:
         return tensor.transpose(1, 2) if self._swapped else tensor
 
     def _forward(self) -> Tensor:
-        inputs = map(self._heads_first, self._inputs)
-        return self._heads_first(F.scaled_dot_product_attention(*inputs, **self._options))
+        query, key, value = map(self._heads_first, self._inputs)
+        return self._heads_first(F.scaled_dot_product_attention(query, key, value, **self._options))
 
     def runner(self) -> Callable[[], Any]:
         """For a backward call, the forward pass is made now, and only the gradients are timed."""

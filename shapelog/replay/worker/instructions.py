@@ -34,7 +34,9 @@ def count(signature: Signature, impl: Impl, settings: Settings, seconds: float) 
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     timer = Timer("next(runs)()", setup, num_threads=settings.threads)
     with _contexts:  # torch tries the setup in this process first
-        counted = timer.collect_callgrind(calls, repeats=None, collect_baseline=False)
+        counted = timer.collect_callgrind(
+            calls, repeats=None, collect_baseline=False, retain_out_file=False
+        )
     totals: Counter[str] = Counter()
     for instructions, function in counted.as_standardized().stats().denoise():
         totals[function] += instructions

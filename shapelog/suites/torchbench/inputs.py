@@ -101,7 +101,7 @@ def stand_in_for_clip_inputs(module: Any) -> None:
     module.CLIPProcessor = SimpleNamespace(from_pretrained=lambda _: process)
 
 
-_OMNIGLOT = {"models/maml_omniglot/batch.pt": _omniglot_tasks}
+_OMNIGLOT: dict[str, Maker] = {"models/maml_omniglot/batch.pt": _omniglot_tasks}
 _GENERATED: dict[str, dict[str, Maker]] = {
     "Background_Matting": {"data/.data/Background_Matting_inputs": _matting_frames},
     "Super_SloMo": {"data/.data/Super_SloMo_inputs": _slow_motion_clips},

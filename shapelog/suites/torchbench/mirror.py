@@ -1,4 +1,4 @@
-"""A throwaway mirror of the checkout, because models write checkpoints and data beside their code."""
+"""A throwaway mirror of the checkout, as models write checkpoints and data beside their code."""
 
 import functools
 import os

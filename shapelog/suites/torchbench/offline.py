@@ -137,8 +137,8 @@ def when_imported(name: str, patch: Callable[[Any], None]) -> None:
             sys.meta_path.remove(self)
             spec: Any = importlib.util.find_spec(name)
             if spec is not None:
-                execute = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (execute(module), patch(module))
+                execute: Any = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: execute(module) or patch(module)
             return spec
 
     sys.meta_path.insert(0, Finder())

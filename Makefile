@@ -1,0 +1,45 @@
+# Each target sets up what it needs. To use a torch of your own, install it into $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= vision,dev
+BIN = $(VENV)/bin
+
+.PHONY: harvest test lint bench test-torch reference
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
+	touch $@
+
+harvest: $(VENV)/installed
+	$(BIN)/shapelog harvest --models all --suite builtin
+	$(BIN)/shapelog replay aten.mm
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python scripts/bench_speed.py
+	$(BIN)/python scripts/bench_verdicts.py
+	$(BIN)/python scripts/bench_prediction.py
+
+# make test-torch TORCH=2.9.1 [TRANSFORMERS=4.57.6]
+test-torch:
+	$(if $(TORCH),,$(error name a version, as in `make test-torch TORCH=2.9.1`))
+	$(MAKE) test VENV=.venv-$(TORCH)-$(TRANSFORMERS) EXTRAS=dev \
+		PINS='torch==$(TORCH) $(TRANSFORMERS:%=transformers==%)'
+
+# make reference TORCHBENCH_DIR=path/to/checkout
+# Some of its models always fail, which the reference records, so a status of 1 is no error.
+reference:
+	$(if $(TORCHBENCH_DIR),,$(error name a checkout, as in `make reference TORCHBENCH_DIR=DIR`))
+	$(MAKE) .venv-torchbench/installed VENV=.venv-torchbench EXTRAS=torchbench
+	rm -rf build/reference
+	.venv-torchbench/bin/shapelog harvest --models all --suite torchbench --device sim:a100 \
+		--torchbench '$(TORCHBENCH_DIR)' --logs build/reference || test $$? = 1
+	.venv-torchbench/bin/python scripts/make_reference.py build/reference
