@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -23,6 +24,17 @@ def shapelog_json(*arguments, **options):
     )
     assert done.stdout, done.stderr
     return json.loads(done.stdout)
+
+
+def start_shapelog(*arguments):
+    """As a terminal would: a background job's children are born ignoring Ctrl-C."""
+    return subprocess.Popen(
+        [*SHAPELOG, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def recorded(function, *args, **kwargs):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from fake_torchbench import MODELS, make_checkout
-from helpers import SHAPELOG, is_running, shapelog_json, wait_until
+from helpers import SHAPELOG, is_running, shapelog_json, start_shapelog, wait_until
 
 from shapelog.simulate import runtime
 from shapelog.workers.shards import take_shard
@@ -118,7 +118,7 @@ def test_a_model_that_hangs_fails_alone(cli, harvest):
 
 
 def start_until_waiting(arguments):
-    process = subprocess.Popen([*SHAPELOG, *arguments], stderr=subprocess.PIPE, text=True)
+    process = start_shapelog(*arguments)
     marker = Path("gate.pid")
     wait_until(
         lambda: (
@@ -132,7 +132,7 @@ def start_until_waiting(arguments):
 def test_a_stopped_harvest_keeps_its_runs_and_resumes(cli, harvest, blow):
     process, worker = start_until_waiting([*harvest, "plain,waits"])
     process.send_signal(blow)
-    assert "Traceback" not in process.communicate()[1]
+    assert "Traceback" not in process.communicate(timeout=120)[1]
     assert process.returncode == (130 if blow == signal.SIGINT else -blow)
     wait_until(lambda: not is_running(worker), 20)
     kept = files_in(Path("logs/local"))
@@ -148,7 +148,7 @@ def test_a_killed_worker_fails_one_run(cli, harvest, victim):
     process, worker = start_until_waiting([*harvest, "plain,waits,slow_start"])
     server = int(Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1])
     os.kill(worker if victim == "worker" else server, signal.SIGKILL)
-    assert "Traceback" not in process.communicate()[1]
+    assert "Traceback" not in process.communicate(timeout=120)[1]
     assert [row["status"] for row in cli("status", "--json").rows] == ["ok", "ok", "failed"]
     assert not is_running(worker) and not is_running(server)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import SHAPELOG, is_running, products, saved, wait_until
+from helpers import SHAPELOG, is_running, products, saved, start_shapelog, wait_until
 
 import shapelog
 from shapelog.replay.files import Saved, read_results, write_results
@@ -215,10 +215,10 @@ def test_a_stopped_replay_keeps_its_results_and_leaves_no_worker(replay, blow):
         "--device",
         "cpu",
     )
-    process = subprocess.Popen([*SHAPELOG, "replay", *flags], stdout=subprocess.PIPE, text=True)
+    process = start_shapelog("replay", *flags)
     wait_until(lambda: Path("worker.pid").exists() and Path("worker.pid").read_text())
     process.send_signal(blow)
-    table = process.communicate()[0]
+    table = process.communicate(timeout=120)[0]
     assert (process.returncode, "16x8x8" in table) == (
         (130, True) if blow == signal.SIGINT else (-blow, False)
     )

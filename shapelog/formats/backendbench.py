@@ -29,7 +29,9 @@ _SCHEMA = pa.schema(
 
 def read(data: bytes) -> Parsed:
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        owned = pa.BufferOutputStream()  # Arrow's own memory, for the reason in `open_parquet`
+        owned.write(data)
+        file = pq.ParquetFile(pa.BufferReader(owned.getvalue()))
         if b"shapelog" in (file.metadata.metadata or {}):
             raise ValueError("it is shapelog's own file; pass it to --logs, or to `compare`")
         if missing := [name for name in _COLUMNS if name not in file.schema_arrow.names]:

@@ -20,7 +20,7 @@ _COLOURS = ("#2a6fbb", "#e08a1e", "#2e9e6b", "#c8453c", "#8657b8", "#7f7f7f", "#
 _FAMILY_COLOURS = dict(zip(("gemm", "conv", "sdpa"), _COLOURS, strict=False))
 _VERDICT_COLOURS = {"faster": _COLOURS[2], "same": _COLOURS[5], "slower": _COLOURS[3]}
 _MOST_POINTS = 6000  # in one chart, beyond which a browser drags
-_MOST_BARS = 30
+_MOST_BARS = 14
 
 
 def _text(*lines: str) -> str:
@@ -33,9 +33,10 @@ def _figure(traces: list, x: dict, y: dict, height: int = 420, **layout: Any) ->
         template="plotly_white",
         colorway=_COLOURS,
         height=height,
-        margin={"l": 10, "r": 10, "t": 10, "b": 10},
+        margin={"l": 10, "r": 30, "t": 10, "b": 10},
         legend={"orientation": "h", "y": 1, "yanchor": "bottom", "itemsizing": "constant"},
         showlegend=True,
+        modebar_orientation="v",
         xaxis={"automargin": True, **x},
         yaxis={"automargin": True, **y},
         **layout,
@@ -44,7 +45,7 @@ def _figure(traces: list, x: dict, y: dict, height: int = 420, **layout: Any) ->
 
 
 def _log(title: str) -> dict[str, Any]:
-    return {"title": title, "type": "log", "exponentformat": "SI"}
+    return {"title": title, "type": "log", "minorloglabels": "complete", "exponentformat": "SI"}
 
 
 def _bars(amounts: dict[str, Counter[str]], title: str) -> go.Figure | None:

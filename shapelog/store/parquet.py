@@ -1,6 +1,7 @@
 """Parquet files that say which kind of shapelog file they are, and in which format."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,13 +28,17 @@ def write_parquet(path: Path, table: pa.Table, header: Mapping[str, Any], **opti
 @contextmanager
 def open_parquet(path: Path, kind: str, newest: int) -> Iterator[tuple[pq.ParquetFile, dict]]:
     """Yields the file and its header. Damage, here or in the body's reads, is our own error."""
+    if path.is_dir():
+        raise ShapeLogError(f"{path} is a folder; name a {kind} file instead")
     try:
-        with path.open("rb") as source:
+        # Not a Python file: Arrow's threads would free its buffers during exit, and abort.
+        with pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
             check_parquet_size(file)
             yield file, _checked_header(path, file, kind, newest)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise ShapeLogError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except (FileNotFoundError, PermissionError) as error:
+        cause = os.strerror(error.errno or 0)
+        raise ShapeLogError(f"cannot read {path}: {cause}; check the path") from error
     except (pa.ArrowException, OSError, ValueError) as error:
         cause = first_line(error, 120)
         message = f"{path} is damaged or is not Parquet ({cause}); move it away or make it again"
