@@ -4,6 +4,7 @@ import subprocess
 import pandas as pd
 import pytest
 import simulated_programs
+import torch
 from helpers import SHAPELOG
 
 pytestmark = pytest.mark.simulated_gpu
@@ -39,7 +40,8 @@ def test_rows_say_that_they_are_simulated_and_that_values_were_guessed(on_a100):
 
 
 @pytest.mark.parametrize("card", ["h100", "b200"])
-def test_newer_cards_choose_cudnn_attention(tmp_path, card):
+def test_newer_cards_get_torchs_choice_of_attention(tmp_path, card):
     outcomes, frame = record(tmp_path, f"sim:{card}", "attention")
-    assert "_scaled_dot_product_cudnn_attention" in outcomes["attention"]["ops"]
+    backend = "cudnn" if torch.__version__ >= "2.10" else "flash"
+    assert f"_scaled_dot_product_{backend}_attention" in outcomes["attention"]["ops"]
     assert card.upper() in frame.gpu[0] and len(frame.caveats[0]) == 0

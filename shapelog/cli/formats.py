@@ -18,7 +18,7 @@ def import_(
 ) -> int:
     """Add other tools' logs and profiler traces to a logs folder."""
     from shapelog.formats.importing import import_files
-    from shapelog.report.text import plural, printable, table
+    from shapelog.text import plural, printable, table
 
     results = list(import_files(sources, logs))
     done = [result for result in results if result.status == "ok"]
@@ -53,7 +53,7 @@ def export(
 ) -> None:
     """Write signatures for another tool, or as a script that needs only torch."""
     from shapelog.formats.exporting import export
-    from shapelog.report.text import plural
+    from shapelog.text import plural
 
     tallies = read(ops).tallies()[:top]
     left_out = export(tallies, format, out)

@@ -28,8 +28,8 @@ def models(
     json: options.Json = False,
 ) -> None:
     """List the models that can be harvested."""
-    from shapelog.report.text import table
     from shapelog.suites import find_suite
+    from shapelog.text import table
 
     source = find_suite(suite, torchbench)
     names = source.models() + (source.other_models() if everything else [])
@@ -108,10 +108,10 @@ def status(
     json: options.Json = False,
 ) -> None:
     """Show how each run of a harvest went."""
+    from shapelog.names import match_names, split_list
     from shapelog.report.runs import status_summary, status_table
-    from shapelog.report.text import printable
-    from shapelog.store.select import match_names, split_list
     from shapelog.store.status import read_statuses
+    from shapelog.text import printable
 
     # A harvest in which every run failed has statuses to show, though it has no logs.
     failed_only = logs is None and read_statuses(options.LOCAL_LOGS)

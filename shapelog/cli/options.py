@@ -96,8 +96,8 @@ def locate_logs(logs: str | None) -> Path:
 
 
 def _read(logs: str | None, filters: dict[str, str | None], ops: str) -> "Selected":
-    from shapelog.report.text import printable
     from shapelog.store.select import Selection, select
+    from shapelog.text import printable
 
     selected = select(locate_logs(logs), Selection(ops=ops, **filters))
     for text in selected.notes:

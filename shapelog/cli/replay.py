@@ -1,7 +1,6 @@
 """The `replay` and `compare` commands."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -63,6 +62,7 @@ def replay(
     from shapelog.replay.impls import parse_impl
     from shapelog.replay.plan import choose
     from shapelog.replay.run import Replay
+    from shapelog.report.rerun import rerun_command
     from shapelog.report.results import records, replay_summary, replay_table
     from shapelog.store.write import prepare_output
     from shapelog.workers.gpus import real_device
@@ -95,7 +95,7 @@ def replay(
         print_json(records(results))
     elif results:
         emit(replay_table(results, markdown))
-        emit(replay_summary(results, lambda key: _command(key, job, selected.path), markdown))
+        emit(replay_summary(results, lambda key: rerun_command(key, job, selected.path), markdown))
     _explain(job, results)
     if out is not None and results:
         note(f"the results are in {out}")
@@ -104,7 +104,7 @@ def replay(
 
 def _collect(job: "Replay", notes: list[str], out: Path | None) -> tuple[list["Result"], bool]:
     from shapelog.replay.files import saving
-    from shapelog.report.text import plural
+    from shapelog.text import plural
 
     if job.settings.instructions:
         runs = plural(len(job.tallies) * len(job.impls), "run")
@@ -124,7 +124,7 @@ def _collect(job: "Replay", notes: list[str], out: Path | None) -> tuple[list["R
 
 def _explain(job: "Replay", results: Sequence["Result"]) -> None:
     from shapelog.report.results import replay_notes
-    from shapelog.report.text import plural, printable
+    from shapelog.text import plural, printable
 
     for text in replay_notes(results):
         note(printable(text))
@@ -144,32 +144,9 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
             note("its results were not checked; put `--impl aten` before it")
 
 
-def _command(key: str, job: "Replay", logs: Path) -> str:
-    """The command that replays one signature in the same way."""
-    from shapelog.store.places import locate, reference_folder
-
-    words = ["shapelog", "replay", key, *(word for i in job.impls for word in ("--impl", i.name))]
-    default = Settings(device=job.settings.device)
-    for name, value in vars(job.settings).items():
-        flag = name.replace("_", "-")
-        if name == "imports":
-            words += [word for module in value for word in ("--import", module)]
-        elif name == "device" and any(t.signature.device != value for t in job.tallies):
-            words += ["--device", value]
-        elif value == getattr(default, name) or name in ("min_effect", "instructions"):
-            continue
-        elif isinstance(value, bool):
-            words.append("--warm" if name == "cold_cache" else f"--{'' if value else 'no-'}{flag}")
-        else:
-            words += [f"--{flag}", f"{value:g}" if isinstance(value, float) else str(value)]
-    if logs != locate(None):
-        words += ["--logs", "reference" if logs == reference_folder() else str(logs)]
-    return shlex.join(words)
-
-
 def _exit_status(results: Sequence["Result"], fail_slower: float | None) -> int:
     from shapelog.replay.totals import regressions
-    from shapelog.report.text import plural
+    from shapelog.text import plural
 
     tripped = [] if fail_slower is None else regressions(results, fail_slower)
     if tripped:
@@ -189,7 +166,7 @@ def compare(
     from shapelog.replay.compare import compare
     from shapelog.replay.files import read_results
     from shapelog.report.results import comparison_records, comparison_table
-    from shapelog.report.text import printable
+    from shapelog.text import printable
 
     comparison = compare(read_results(old), read_results(new), min_effect / 100)
     for difference in comparison.differences:

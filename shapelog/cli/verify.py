@@ -25,7 +25,7 @@ def verify(
     json: options.Json = False,
 ) -> int:
     """Rebuild each signature, run it once, and check its outputs against the log."""
-    from shapelog.report.text import plural, table
+    from shapelog.text import plural, table
     from shapelog.verify import STATUSES, Bounds, verify
     from shapelog.workers.gpus import real_device
 

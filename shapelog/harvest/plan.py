@@ -4,7 +4,7 @@ import itertools
 
 from shapelog.errors import ShapeLogError, unknown
 from shapelog.harvest.job import DTYPES, Job
-from shapelog.store.select import split_list
+from shapelog.names import split_list
 from shapelog.suites import MODES, Request, Suite, choose_models
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 from shapelog.errors import ShapeLogError, unknown
+from shapelog.names import split_list
 from shapelog.ops.families import FAMILIES, family_of
 
 
@@ -13,7 +14,7 @@ def packet_of(op: str) -> str:
 
 
 def _terms(ops: str) -> list[str]:
-    terms = [term.strip() for term in ops.split(",") if term.strip()]
+    terms = split_list(ops)
     if not terms:
         raise ShapeLogError("no op given; name one such as aten.mm, a family such as gemm, or all")
     return [term.removeprefix("torch.ops.").replace("::", ".") for term in terms]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
@@ -28,7 +29,7 @@ def compile_outermost_modules(step: Callable[[], Any]) -> None:
         step()
     torch_private.keep_compilation_metrics()
     for module in outermost:
-        module.compile()
+        module.forward = torch.compile(module.forward)  # `compile()` skips torch's own modules
 
 
 def compiled_graphs() -> list[CompiledGraph]:

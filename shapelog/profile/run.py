@@ -11,12 +11,12 @@ from typing import Any
 from shapelog.harvest.job import Job
 from shapelog.harvest.models import worker_environment
 from shapelog.ops import count_bytes, count_flops, family_of
+from shapelog.ops.brief import brief
 from shapelog.profile.findings import Findings, Plan, Usage
 from shapelog.replay.impls import parse_impl
 from shapelog.replay.results import Result
 from shapelog.replay.run import Replay
 from shapelog.replay.settings import Settings
-from shapelog.report.shapes import brief
 from shapelog.store.files import atomic
 from shapelog.store.select import Tally
 from shapelog.workers import Server, Worker

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shapelog.errors import ShapeLogError
+from shapelog.names import split_list
 from shapelog.ops import count_flops, named_sizes, op_matcher
-from shapelog.report.text import percent, plural
 from shapelog.signature import Signature
-from shapelog.store.select import Tally, is_id, split_list
+from shapelog.store.select import Tally, is_id
+from shapelog.text import percent, plural
 from shapelog.workers.shards import take_shard
 
 # Seconds per call, FLOP/s and bytes/s of a typical device. They only rank calls.

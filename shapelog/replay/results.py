@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shapelog.ops import count_bytes, family_of
+from shapelog.ops.brief import brief
 from shapelog.replay import stats
 from shapelog.replay.impls import Impl
 from shapelog.replay.settings import Measurement, Settings
-from shapelog.report.shapes import brief
 from shapelog.signature import Signature
 from shapelog.store.select import Tally
 

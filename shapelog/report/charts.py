@@ -10,11 +10,11 @@ from typing import Any
 import plotly.graph_objects as go
 
 from shapelog.ops import named_sizes
+from shapelog.ops.brief import brief, short_op, some_models
 from shapelog.replay.plan import importance
 from shapelog.replay.results import Result
-from shapelog.report.shapes import brief, short_op, some_models
-from shapelog.report.text import duration, quantity
 from shapelog.store.select import Tally
+from shapelog.text import duration, quantity
 
 _COLOURS = ("#2a6fbb", "#e08a1e", "#2e9e6b", "#c8453c", "#8657b8", "#7f7f7f", "#b5a323", "#25a5b5")
 _FAMILY_COLOURS = dict(zip(("gemm", "conv", "sdpa"), _COLOURS, strict=False))

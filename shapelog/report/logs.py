@@ -7,10 +7,10 @@ from typing import Any
 
 from shapelog.errors import unknown
 from shapelog.ops import named_sizes
+from shapelog.ops.brief import SHORT_ID, brief, main_dtype, short_op, size_cells, some_models
 from shapelog.replay.plan import importance
-from shapelog.report.shapes import SHORT_ID, brief, main_dtype, short_op, size_cells, some_models
-from shapelog.report.text import quantity, table, wrap
 from shapelog.store.select import Selected, Tally
+from shapelog.text import quantity, table, width, wrap
 
 RANKINGS = ("calls", "flops", "bytes")
 _LEGENDS = {
@@ -109,12 +109,11 @@ def signature_table(rows: Sequence[tuple[Tally, float | None]]) -> list[str]:
     }
     headers = [name for name in cells[0] if name not in alike and any(row[name] for row in cells)]
     words = ("id", "op", "inputs", "dtype", "T", "opt", "models")
-    lines = table(
-        headers,
-        [[row[name] for name in headers] for row in cells],
-        right=[name for name in headers if name not in words],
-        elastic=("op", "inputs", "models"),
-    )
+    right = [name for name in headers if name not in words]
+    body = [[row[name] for name in headers] for row in cells]
+    if "inputs" not in headers and len(table(headers[:-1], body, right)[0]) > width() - 12:
+        headers.pop()  # there is no room for the models, so they go below each row
+    lines = table(headers, body, right, elastic=("op", "inputs", "models"))
     shared = ", ".join(f"{name} {value}" for name, value in alike.items() if value)
     legend = [text for name, text in _LEGENDS.items() if name in cells[0]]
     legend += ["F/B: FLOPs per byte"] if "F/B" in headers else []

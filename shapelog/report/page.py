@@ -12,13 +12,13 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from shapelog.ops.brief import brief
 from shapelog.replay.files import Saved
 from shapelog.report import charts
-from shapelog.report.shapes import brief
-from shapelog.report.text import plural
 from shapelog.store.files import atomic
 from shapelog.store.select import Selected, Tally
 from shapelog.store.status import read_statuses
+from shapelog.text import plural
 
 _LONGEST_SIGNATURE = 400  # characters; an optimizer's can run to thousands
 _SECTION = '<section><h2>{}</h2><p>{}</p><div class="chart"></div></section>'

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from shapelog.ops.brief import SHORT_ID, short_op
 from shapelog.profile.findings import CompiledGraph
-from shapelog.report.shapes import SHORT_ID, short_op
-from shapelog.report.text import duration, quantity, table
+from shapelog.text import duration, quantity, table
 
 _PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 

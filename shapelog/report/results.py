@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shapelog.ops.brief import SHORT_ID, short_op, some_models
 from shapelog.replay.compare import Comparison, function_changes
 from shapelog.replay.results import RAW_FIELDS, Result, fill_shares
 from shapelog.replay.settings import OVER_BUDGET
 from shapelog.replay.totals import by_signature, regressions, totals
-from shapelog.report.shapes import SHORT_ID, short_op, some_models
-from shapelog.report.text import duration, markdown_table, percent, plural, table, wrap
 from shapelog.signature import DTYPES
+from shapelog.text import duration, markdown_table, percent, plural, table, wrap
 
 _WORDS = ("id", "op", "shape", "impl", "verdict", "function", "note")
 _ELASTIC = ("shape", "impl", "function")

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from shapelog.report.text import plural, table, wrap
 from shapelog.store.status import Status
+from shapelog.text import plural, table, wrap
 
 
 def status_table(statuses: Sequence[Status]) -> list[str]:

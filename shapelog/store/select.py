@@ -5,13 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from shapelog.errors import ShapeLogError, first_line, unknown
+from shapelog.names import match_names, split_list
 from shapelog.ops import named_sizes, related_ops, select_ops
 from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.read import read_rows
@@ -113,10 +113,6 @@ def is_id(term: str) -> bool:
     return _ID.fullmatch(term) is not None
 
 
-def split_list(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
-
-
 def select(path: Path, selection: Selection) -> Selected:
     """The rows of a log file or folder that pass the filters. A name that is absent is an error."""
     index = read_rows(path, ["id", "op", "model", "mode", "suite", "gpu", "run"])
@@ -165,18 +161,6 @@ def _whole_id(path: Path, start: str, ids: Collection[str]) -> str:
     if len(found) > 1:
         raise ShapeLogError(f"{start} starts several ids; name {' or '.join(found[:3])}")
     return found[0]
-
-
-def match_names(kind: str, patterns: Iterable[str], known: Sequence[str]) -> list[str]:
-    """The names that match any pattern, in any letter case. `all` matches every name."""
-    matched: list[str] = []
-    for pattern in patterns:
-        glob = "*" if pattern == "all" else pattern.lower()
-        found = [name for name in known if name == pattern or fnmatchcase(name.lower(), glob)]
-        if not found and pattern != "all":
-            raise unknown(kind, pattern, known)
-        matched += found
-    return list(dict.fromkeys(matched))
 
 
 def _distinct(rows: pa.Table, column: str) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shapelog.errors import ShapeLogError, unknown
-from shapelog.store.select import match_names, split_list
+from shapelog.names import match_names, split_list
 from shapelog.suites.builtin import PREFIXES, Builtin
 from shapelog.suites.protocol import Suite
 from shapelog.suites.torchbench import Torchbench, find_checkout

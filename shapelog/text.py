@@ -1,4 +1,7 @@
-"""Plain-text tables that fit the terminal, and short forms of numbers."""
+"""Plain-text tables that fit the terminal, and short forms of numbers.
+
+rich's tables cannot cut a name in the middle, or put a row's note below it.
+"""
 
 import re
 import shutil
