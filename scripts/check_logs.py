@@ -15,7 +15,7 @@ from common import shapelog
 from shapelog.store.places import locate
 from shapelog.store.select import Selection, select
 
-MAX_BYTES = 256 << 20  # `verify`'s default
+MAX_BYTES = 256 << 20
 
 
 def main(source: str | None = None) -> int:

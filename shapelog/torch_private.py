@@ -180,6 +180,12 @@ def keep_compilation_metrics() -> None:
     utils.set_compilation_metrics_limit(1 << 16)
 
 
+def is_graph_break(error: Exception) -> bool:
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.Unsupported | exc.UserError)
+
+
 def compilation_metrics() -> list[Any]:
     from torch._dynamo import utils
 

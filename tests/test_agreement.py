@@ -89,6 +89,24 @@ def test_random_ops_are_compared_by_their_moments(judge):
     assert "random" in judge(*case, lambda x, p: x.bernoulli_(0.8))
 
 
+def test_random_ops_that_are_switched_off_are_compared_exactly(judge):
+    case = "aten.native_dropout.default", lambda: torch.native_dropout(X[0], 0.5, False)
+    assert judge(*case, lambda x, p, train: (torch.zeros_like(x), torch.ones_like(x).bool()))
+
+
+def test_a_kernel_that_writes_nothing_does_not_find_the_answer_in_freed_memory(judge):
+    def lazy(a, b):
+        return torch.empty(len(a), b.size(1))
+
+    for size in (8, 32, 100):
+        assert judge("aten.mm.default", lambda size=size: X[:size] @ X[:, :size], lazy)
+
+
+def test_rounding_is_allowed_where_the_answer_is_zero(judge):
+    case = "aten.mul.Tensor", lambda: X * 0
+    assert judge(*case, lambda x, zero: x * 1e-8) is None and judge(*case, lambda x, zero: x * 1e-3)
+
+
 def test_a_kernel_more_exact_than_torchs_passes(judge):
     rows, gradient = torch.randint(2, (4000,)), torch.ones(4000, 16).bfloat16()
     op = torch.ops.aten.embedding_dense_backward.default

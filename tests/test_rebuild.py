@@ -112,6 +112,15 @@ def test_bag_offsets_are_sorted_from_zero(values):
     assert found[0] == 0 and (found.diff() >= 0).all() and 0 < found[-1] <= 50
 
 
+def test_overwriting_indices_never_repeat():
+    order, x = torch.rand(5, 64).argsort(1), torch.ones(5, 64)
+    found = arguments("aten.scatter.src", lambda: x.scatter(1, order, x + 1))["index"]
+    assert torch.equal(found.sort(1).values, order.sort(1).values)
+    places = torch.arange(64) % 5, order[0]
+    found = arguments("aten.index_put.default", lambda: x.index_put(places, x[0]))["indices"]
+    assert torch.stack(found).unique(dim=1).shape == (2, 64)
+
+
 def test_ignored_targets_keep_their_share():
     target = torch.randint(10, (1000,)).masked_fill(torch.arange(1000) < 850, -100)
     scores = torch.ones(1000, 10)

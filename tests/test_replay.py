@@ -13,8 +13,10 @@ from helpers import SHAPELOG, is_running, products, saved, start_shapelog, wait_
 
 import shapelog
 from shapelog.replay.files import Saved, read_results, write_results
+from shapelog.replay.impls import Impl
 from shapelog.replay.plan import choose, importance
-from shapelog.replay.results import Result
+from shapelog.replay.results import Result, results_of
+from shapelog.replay.settings import Measurement, Settings
 from shapelog.replay.totals import by_signature, totals
 from shapelog.store.places import reference_folder
 from shapelog.store.select import Selection, select
@@ -192,6 +194,50 @@ def test_another_interpreter_needs_only_torch(replay):
         "--json",
     )
     assert [row["status"] for row in found.rows] == ["ok", "wrong"] * 2
+
+
+def test_a_hang_in_the_other_interpreter_is_a_failure(replay):
+    Path("python").write_text(f'#!/bin/sh\nOTHER=1 exec "{sys.executable}" "$@"\n')
+    Path("python").chmod(0o755)
+    Path("hang.py").write_text(
+        "import os, time, torch\n"
+        "library = torch.library.Library('aten', 'IMPL')\n"
+        "if 'OTHER' in os.environ:\n"
+        "    library.impl('mm', lambda a, b: time.sleep(600), 'CPU')\n"
+    )
+    impls = "--impl", "aten", "--impl", "python:./python", "--import", "hang.py"
+    found = replay("mm", "--top", 1, *impls, "--timeout", 6, "--json")
+    assert ([row["status"] for row in found.rows], found.status) == (["ok", "failed"], 1)
+
+
+def test_flags_win_over_what_a_kernels_module_sets(replay):
+    Path("flags.py").write_text(
+        "import torch\n"
+        "torch.set_num_threads(2)\n"
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'\n"
+        "def mm(a, b):\n"
+        "    assert torch.get_num_threads() == 1\n"
+        "    return a @ b\n"
+    )
+    found = replay("mm", "--impl", "flags.py:mm", "--timeout", "inf", "--out", "results.parquet")
+    assert found.status == 0 and read_results(Path("results.parquet")).environment["tf32_matmul"]
+
+
+def test_an_empty_selection_leaves_no_stale_results(replay):
+    write_results(Path("results.parquet"), [result("a", 1)], {})
+    assert replay("conv", "--out", "results.parquet").status == 0
+    assert read_results(Path("results.parquet")).results == []
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("user", "same"), ("aten", "faster")])
+def test_a_cheaper_way_to_call_the_same_kernel_is_not_faster(kind, verdict):
+    [tally] = select(Path(products("log.parquet", (2, 2, 2, 1))), Selection()).tallies()
+    impls = Impl("aten", "aten"), Impl("other", kind)
+    found = [Measurement(samples_us=[time] * 50) for time in (4.0, 3.2)]
+    assert (
+        results_of(tally, tally.signature, impls, found, 1, Settings(device="cpu"))[1].verdict
+        == verdict
+    )
 
 
 def test_compile_time_is_kept_apart(replay):

@@ -69,15 +69,22 @@ def profile(
         note(printable(f"failed: {failure}; try another --dtype, or a smaller --batch-size"))
         return 1
 
+    replayed = []
     if compile:
         graphs = findings.graphs
         print_json(map(dataclasses.asdict, graphs)) if json else emit(graph_table(graphs))
     else:
-        medians = None
         if replay:
             settings = Settings(device=device, threads=threads, budget=budget)
             with closing(run.replay_usages(findings.usages, model, settings)) as batches:
-                medians = {r.id: r.median_us for [r] in batches if r.median_us}
+                replayed = [result for [result] in batches]
+            for result in replayed:
+                if result.status == "failed":
+                    note(printable(f"replay of {result.id} failed: {result.reason}"))
+            if missed := sum(result.status == "skipped" for result in replayed):
+                note(f"{missed} of {len(replayed)} signatures were not replayed; see --budget")
+                note("`replay` and `ratio` count only those that were")
+        medians = {r.id: r.median_us for r in replayed if r.median_us} if replay else None
         rows = run.records(findings.usages, signatures, medians)
         shown = rows[: options.rows_shown(top, json, len(rows), "rows")]
         print_json(shown) if json else emit(usage_table(shown) if shown else [])
@@ -89,4 +96,5 @@ def profile(
         f"one step, batch {findings.batch_size}, unprofiled: mean {duration(step['mean_us'])}, "
         f"std {duration(step['std_us'])}, over {plural(steps, 'step')}"
     )
-    return int(any(graph.fail_type for graph in findings.graphs))
+    failures = [g.fail_type for g in findings.graphs] + [r.status == "failed" for r in replayed]
+    return int(any(failures))

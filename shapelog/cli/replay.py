@@ -97,13 +97,13 @@ def replay(
         emit(replay_table(results, markdown))
         emit(replay_summary(results, lambda key: rerun_command(key, job, selected.path), markdown))
     _explain(job, results)
-    if out is not None and results:
+    if out is not None and (results or not job.tallies):
         note(f"the results are in {out}")
     return 130 if interrupted else _exit_status(results, fail_slower)
 
 
 def _collect(job: "Replay", notes: list[str], out: Path | None) -> tuple[list["Result"], bool]:
-    from shapelog.replay.files import saving
+    from shapelog.replay.files import saving, write_results
     from shapelog.text import plural
 
     if job.settings.instructions:
@@ -111,6 +111,8 @@ def _collect(job: "Replay", notes: list[str], out: Path | None) -> tuple[list["R
         notes = [*notes, f"warning: --instructions makes {runs} under valgrind, of minutes each"]
     for text in notes:
         note(text)
+    if out is not None and not job.tallies:  # or an older file would pass for this replay's
+        write_results(out, [], {})
     batches = job.results() if out is None else saving(job.results(), out, lambda: job.environment)
     results: list[Result] = []
     try:
@@ -130,7 +132,7 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
         note(printable(text))
     on_cpu = job.settings.device == "cpu"
     if left_out := {r.id for r in results if (r.reason or "").startswith(OVER_BUDGET)}:
-        needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget):.2g}")
+        needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget, 1):.2g}")
         remedy = f"--budget {needed:.0f} includes them"
         if on_cpu and not job.settings.dtype:
             remedy += "; --dtype fp32 is quicker on most CPUs"
@@ -176,6 +178,6 @@ def compare(
     else:
         emit(comparison_table(comparison, markdown))
     note("separate runs differ more than they show; `replay` with two --impl tells finer changes")
-    if fail_slower is None:
-        return 0
+    if fail_slower is not None and fail_slower < min_effect:
+        note(f"warning: nothing under --min-effect, {min_effect:g}%, can trip --fail-slower")
     return _exit_status([result for _, result in comparison.pairs], fail_slower)

@@ -17,7 +17,7 @@ def verify(
     device: options.RealDevice = "auto",
     max_bytes: Annotated[
         float, Option(min=0, metavar="N", help="Larger calls are checked on shapes alone.")
-    ] = 256 << 20,
+    ] = 512 << 20,
     max_flops: Annotated[float, Option(min=0, metavar="N", help="Likewise costlier ones.")] = 1e9,
     imports: options.Imports = None,
     jobs: Annotated[int | None, Option(min=1, help="Workers. Default: the cores.")] = None,

@@ -7,7 +7,13 @@ _ANY_DEVICE = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeImplicitAutograd",
 )
-_LIMITS = ("not implemented for", "not supported on CPU", "mixed dtype", "Could not run")
+_LIMITS = (
+    "not implemented for",
+    "not supported on CPU",
+    "mixed dtype",
+    "expected scalar type",
+    "Could not run",
+)
 
 
 def lacks_kernel(op: torch_private.OpOverload, device: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import random
 import sys
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 from shapelog.errors import ShapeLogError
 from shapelog.replay.impls import Impl
-from shapelog.replay.settings import Settings
+from shapelog.replay.settings import Refusal, Settings
 from shapelog.workers import Server, Worker, WorkerFailure
 from shapelog.workers.imports import user_imports
 
@@ -27,19 +28,19 @@ class Crew:
         self.impls, self.settings = impls, settings
         self.environments: dict[str | None, dict[str, Any]] = {}
         self._workers: dict[str | None, Worker] = {}
-        self.probe = functools.cache(functools.partial(self.ask, 0, "probe"))
+        self.probe = functools.cache(self._probe)
         with contextlib.ExitStack() as stack:
             self.scratch = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="shapelog-"))
             )
-            for index, impl in enumerate(impls):
+            for impl in impls:
                 try:
                     if impl.python not in self._workers:
                         server = stack.enter_context(self._server(impl.python))
                         self._workers[impl.python] = stack.enter_context(
                             Worker(server, folder=Path.cwd())
                         )
-                    self.ask(index, "find", index, timeout=_START_SECONDS)
+                    self._started(impl.python)
                 except (WorkerFailure, OSError) as failure:
                     needs = (
                         "Python 3.11 or newer with torch" if impl.python else "to import cleanly"
@@ -56,15 +57,27 @@ class Crew:
         setup = "shapelog.workers.imports:preload", _BENCH
         return Server(*setup, python=python or sys.executable, environment=environment)
 
-    def ask(self, index: int, method: str, *args: Any, timeout: float | None = None) -> Any:
-        """Call a method of the `Bench` that runs this implementation."""
-        python = self.impls[index].python
+    def _started(self, python: str | None) -> Worker:
         worker = self._workers[python]
         if worker.pid is None:
             imports = user_imports(self.settings.imports, own_path=python is None)
             worker.call(*imports, timeout=_START_SECONDS)
-            self.environments[python] = worker.call(f"{_BENCH}:set_up", self.impls, self.settings)
+            task = f"{_BENCH}:set_up", self.impls, self.settings, python
+            self.environments[python] = worker.call(*task, timeout=_START_SECONDS)
+        return worker
+
+    def ask(self, index: int, method: str, *args: Any, timeout: float | None = None) -> Any:
+        """Call a method of the `Bench` that runs this implementation."""
+        worker = self._started(self.impls[index].python)
         return worker.call(f"{_BENCH}:call", method, *args, timeout=timeout)
+
+    def _probe(self, *product: Any) -> float:
+        """FLOP/s. If there is no telling, every call seems to fit, and the time-outs decide."""
+        with contextlib.suppress(WorkerFailure):
+            rate = self.ask(0, "probe", *product, timeout=self.settings.timeout)
+            if not isinstance(rate, Refusal):
+                return rate
+        return math.inf
 
     def together(self, first: int, second: int) -> bool:
         return self.impls[first].python == self.impls[second].python

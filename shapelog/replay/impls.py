@@ -3,7 +3,6 @@
 import os
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 from shapelog.errors import ShapeLogError, unknown
 from shapelog.workers.imports import absolute
@@ -28,7 +27,7 @@ def parse_impl(text: str) -> Impl:
             raise unknown("attention backend", rest, SDPA_BACKENDS)
         return Impl(text, "sdpa", rest)
     if prefix == "python":
-        found = shutil.which(Path(rest).expanduser())
+        found = shutil.which(os.path.expanduser(rest))  # noqa: PTH111  (`Path` would drop a "./")
         if found is None:
             raise ShapeLogError(f"{rest!r} is no program; write python:ENVIRONMENT/bin/python")
         # Following the link would leave its virtual environment.

@@ -84,6 +84,9 @@ class Trial:
             if kind == "compile" and seconds and not self.measurements[index].compile_seconds:
                 self.measurements[index].compile_seconds = seconds
             return
+        if self.call_seconds is not None:  # its cost is known, so a long silence is a hang
+            self._ask(index, "first_call", index, checking)
+            return
         limit = min(longest_call, self._patience)
         try:
             self.call_seconds = self._ask(index, "first_call", index, checking, timeout=limit)
@@ -98,8 +101,11 @@ class Trial:
         outputs = None
         if not self._crew.together(0, index):
             self._ask(index, "save_outputs", index, outputs := self._crew.scratch / "outputs.pt")
-        if difference := self._ask(0, "judge", index, outputs):
+        difference = self._ask(0, "judge", index, outputs)
+        if difference and self._ask(0, "baseline_repeats"):
             self._drop(index, "wrong", difference)
+        elif difference:
+            self._drop(index, "skipped", "cannot be checked: the baseline's own result varies")
 
     def _sample(self, seconds: float) -> None:
         samples: dict[int, list[float]] = {index: [] for index in self._running()}

@@ -13,6 +13,7 @@ from shapelog.signature import Signature
 from shapelog.store.select import Tally
 
 _TINY_BYTES = 16 << 10
+_CALLING_US = 1.5  # what `torch.ops.aten.mm` may cost over `torch.mm`, for the same kernel
 
 
 @dataclass(kw_only=True)
@@ -86,9 +87,15 @@ def results_of(
         if found.samples_us:
             _add_times(result, found)
             tiny = family_of(signature.op) == "view" or signature.footprint <= _TINY_BYTES
-            result.overhead_bound = tiny or (found.launch_us or 0) > min(found.samples_us)
+            overhead = found.launch_us or 10 * _CALLING_US
+            result.overhead_bound = tiny or overhead > min(found.samples_us)
         if found.samples_us and position > 0 and baseline:
-            speedup = stats.paired(baseline, found.samples_us, comparisons, settings.min_effect)
+            least = settings.min_effect
+            if impl.kind != impls[0].kind and found.launch_us is None:
+                least = max(
+                    least, _CALLING_US / min(map(statistics.median, (baseline, found.samples_us)))
+                )
+            speedup = stats.paired(baseline, found.samples_us, comparisons, least)
             result.speedup, result.verdict = speedup.value, speedup.verdict
             result.speedup_low, result.speedup_high = speedup.low, speedup.high
         elif found.samples_us and position > 0:

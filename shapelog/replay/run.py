@@ -65,7 +65,9 @@ class Replay:
                     trial.run(min(max(remaining / left / 2, least), most), max(allowance / 2, 5))
                     if trial.call_seconds:
                         pace.learn(signature, trial.call_seconds)
-                    remaining -= time.monotonic() - start - trial.unbudgeted
+                    # One unexpectedly slow implementation must not starve the rest.
+                    spent = time.monotonic() - start - trial.unbudgeted
+                    remaining -= min(spent, max(cost, remaining / 2))
                     found = trial.measurements
                 self.seconds_needed += max(self._cost(pace, signature), time.monotonic() - start)
                 yield results_of(

@@ -233,8 +233,11 @@ def comparison_table(comparison: Comparison, markdown: bool = False) -> list[str
             if only
             else []
         )
-    verdicts = Counter(new.verdict for _, new in pairs)
+    verdicts = Counter(new.verdict or new.status for _, new in pairs)
     text = ", ".join(f"{verdicts[name]:,} {name}" for name in ("faster", "slower", "same")) + "."
+    text += "".join(
+        f" {verdicts[name]:,} {name}." for name in ("wrong", "failed") if verdicts[name]
+    )
     both = [(new.count, old.median_us, new.median_us) for old, new in pairs]
     timed = [(count * before, count * after) for count, before, after in both if before and after]
     if after := sum(after for _, after in timed):

@@ -18,6 +18,7 @@ from shapelog.errors import ShapeLogError
 
 _PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
 _SERVE = "from shapelog.workers.serve import serve; serve(int(sys.argv[1]), sys.argv[2])"
+_LONGEST_WAIT = 2e6  # seconds; `poll` takes no more
 _OUTPUT_KEPT = 16_000  # bytes, from the end
 
 
@@ -200,7 +201,7 @@ class Worker:
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if not self._tasks.poll(timeout):
+            if not self._tasks.poll(timeout and min(timeout, _LONGEST_WAIT)):
                 self.stop()
                 raise WorkerFailure("Timeout", f"no result after {timeout:g} s; see --timeout")
             reply = self._tasks.recv()

@@ -1,6 +1,7 @@
 """Indices that fit what they index, and masks that select as many elements as the call expects."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -31,12 +32,23 @@ def _along_dimension(draft: Draft) -> None:
     spread(draft, draft["index"], torch.atleast_1d(draft["self"]).size(draft["dim"]))
 
 
-@rule("index_copy")
-def _distinct_rows(draft: Draft) -> None:
-    """Which of two writes to one row wins is undefined."""
-    rows, count = torch.atleast_1d(draft["self"]).size(draft["dim"]), draft["index"].numel()
-    chosen = torch.randperm(max(rows, count))[:count] % max(rows, 1)
-    draft["index"] = chosen.view(draft["index"].shape)
+def _distinct(count: int, bound: int) -> Tensor:
+    """`count` of the numbers below `bound`, in any order: one from each of equal stretches."""
+    edges = torch.linspace(0, bound, count + 1, dtype=torch.float64).floor()
+    chosen = edges[:-1] + torch.rand(count, dtype=torch.float64) * edges.diff()
+    return chosen.long()[torch.randperm(count)]
+
+
+@rule("index_copy scatter")
+def _distinct_targets(draft: Draft) -> None:
+    """Which of two writes to one place wins is undefined."""
+    index = distinct_part(torch.atleast_1d(draft["index"]))
+    dim = draft["dim"] if index.dim() > 1 else 0
+    bound = torch.atleast_1d(draft["self"]).size(draft["dim"])
+    if index.numel() and "reduce" not in draft:
+        rows = index.movedim(dim, -1)
+        start = torch.randint(bound, (*rows.shape[:-1], 1))
+        assign(rows, (start + _distinct(rows.size(-1), bound)) % bound)
 
 
 @rule("take put")
@@ -75,6 +87,21 @@ def _advanced_indexing(draft: Draft) -> None:
     if masks and (count := _selected(draft, used)) is not None:
         for mask in masks:
             _select_exactly(mask, count)
+    if not masks and draft.get("accumulate") is False:
+        _distinct_places([(index, draft["self"].size(dims[0])) for index, dims in used])
+
+
+def _distinct_places(indices: list[tuple[Tensor, int]]) -> None:
+    """Indices of one shape name places together, as coordinates. Each comes with its bound."""
+    by_shape = defaultdict(list)
+    for index, bound in indices:
+        by_shape[distinct_part(index).shape].append((index, bound))
+    for shape, group in by_shape.items():
+        bounds = [bound for _, bound in group]
+        if 1 < shape.numel() <= math.prod(bounds):
+            flat = _distinct(shape.numel(), math.prod(bounds)).view(shape)
+            for (index, _), values in zip(group, torch.unravel_index(flat, bounds), strict=True):
+                assign(index, values)
 
 
 def _selected(draft: Draft, used: list[tuple[Tensor, range]]) -> int | None:

@@ -85,6 +85,18 @@ def _attention_statistics(draft: Draft) -> None:
     from_forward(draft, forward, saved, compute_log_sumexp=True)
 
 
+@rule("_flash_attention_backward _efficient_attention_backward _cudnn_attention_backward")
+def _inner_attention_statistics(draft: Draft) -> None:
+    kernel = draft.signature.op.split("_")[1]
+    saved = {
+        "flash": "out logsumexp rng_state unused",
+        "efficient": "out logsumexp philox_seed philox_offset",
+        "cudnn": "out logsumexp _ _ _ _ philox_seed philox_offset",
+    }
+    forward = resolve_op(f"aten._{kernel}_attention_forward.default")
+    from_forward(draft, forward, saved[kernel], compute_log_sumexp=True, return_debug_mask=False)
+
+
 @rule("_ctc_loss_backward")
 def _ctc_alphas(draft: Draft) -> None:
     as_tensors = isinstance(draft["input_lengths"], torch.Tensor)

@@ -1,6 +1,7 @@
 """Whether two implementations gave the same result, as far as their precision allows."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,10 +12,12 @@ from shapelog import torch_private
 from shapelog.ops import count_flops, family_of
 from shapelog.ops.outputs import is_defined, is_portable
 from shapelog.rebuild.call import Call
+from shapelog.replay.worker.environment import uses_tf32
 from shapelog.signature import Signature
 from shapelog.trees import leaves
 
 Outputs = Mapping[str, Any]  # tensors and numbers, by how a message names them
+_UNINITIALISED = re.compile(r"aten\.((new_)?empty\w*|resize(_as)?_?)\.")
 _TF32_EPS = 2.0**-10
 _CHUNK = 1 << 22  # elements compared at a time, so that widening them takes little memory
 
@@ -46,7 +49,7 @@ def tolerance(signature: Signature, call: Call, output: Tensor) -> float:
     # fp8 inputs are exact in the wider type that kernels compute in.
     floats = [t for t in inputs if t.is_floating_point() and t.itemsize > 1 and t.dim()]
     rounding = max(torch.finfo(tensor.dtype).eps for tensor in (output, *floats))
-    if output.is_cuda and _uses_tf32(family):
+    if output.is_cuda and uses_tf32(family):
         rounding = max(rounding, _TF32_EPS)
     work = max([(count_flops(signature) or 0) // 2, *(tensor.numel() for tensor in inputs)])
     terms = work / max(output.numel(), 1)
@@ -54,12 +57,6 @@ def tolerance(signature: Signature, call: Call, output: Tensor) -> float:
         terms = max([terms, *(size for tensor in inputs for size in tensor.shape)])
     summing = min(rounding, torch.finfo(torch.float32).eps) * (16 + 4 * math.sqrt(terms))
     return (3 if family in ("sdpa", "rnn") else 1.5) * rounding + summing  # these round on the way
-
-
-def _uses_tf32(family: str) -> bool:
-    if family in ("conv", "rnn"):
-        return torch.backends.cudnn.allow_tf32
-    return family in ("gemm", "sdpa") and torch.backends.cuda.matmul.allow_tf32
 
 
 def error(expected: Tensor, found: Tensor) -> float:
@@ -75,8 +72,8 @@ def error(expected: Tensor, found: Tensor) -> float:
         sizes = torch.stack([(wanted - got).masked_fill(alike, 0).abs(), finite.abs()])
         squares += sizes.square().sum(1).cpu()
         peaks = torch.maximum(peaks, sizes.amax(1).cpu())
-    if squares[0] == 0:
-        return 0.0
+    if squares[1] == 0:  # all zeros, so go by the inputs, whose scale is 1
+        squares[1], peaks[1] = max(expected.numel(), 1), 1
     worst = max(float((squares[0] / squares[1]).sqrt()), float(peaks[0] / peaks[1]) / 4)
     return math.inf if math.isnan(worst) else worst
 
@@ -100,6 +97,12 @@ def _same_moments(expected: Tensor, found: Tensor) -> bool:
     return True
 
 
+def _is_random(call: Call) -> bool:
+    switches = ("dropout_p", "dropout", "p", "train", "training")
+    is_off = any(isinstance(v := call.arguments.get(k), int | float) and not v for k in switches)
+    return torch.Tag.nondeterministic_seeded in call.op.tags and not is_off
+
+
 def _form(value: Any) -> str:
     if not isinstance(value, Tensor):
         return "missing" if value is None else type(value).__name__
@@ -114,18 +117,20 @@ def difference(
     exact: Outputs | None = None,
 ) -> str | None:
     """The first way in which `found` is wrong. It may instead be near the `exact` result."""
-    dropout = call.arguments.get("dropout_p", call.arguments.get("dropout"))
-    is_random = torch.Tag.nondeterministic_seeded in call.op.tags and dropout != 0
+    is_random = _is_random(call)
+    unwritten = tuple(
+        f"input `{p.name}`" for p in torch_private.parameters(call.op) if not p.written
+    )
     for name, wanted in expected.items():
         got = found.get(name)
         if _form(got) != _form(wanted):
             return f"{name} is {_form(got)}, and the baseline's is {_form(wanted)}"
-        if "empty" in signature.op or "resize" in signature.op:
-            continue  # their values are whatever the memory held
+        if _UNINITIALISED.match(signature.op):
+            continue
         wanted, got = torch.as_tensor(wanted), torch.as_tensor(got)
         if wanted.layout == got.layout == torch.strided and torch.equal(wanted, got):
             continue
-        if is_random:
+        if is_random and not name.startswith(unwritten):
             if not _same_moments(wanted, got):
                 return f"{name} is random, but its mean or spread is not the baseline's"
         elif not (wanted.is_floating_point() or wanted.is_complex()):

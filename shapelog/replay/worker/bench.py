@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shapelog import torch_private
 from shapelog.errors import ShapeLogError, first_line
 from shapelog.rebuild.call import Call, rebuild
 from shapelog.rebuild.devices import is_device_limit, lacks_kernel
@@ -16,7 +17,7 @@ from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype, resolve_op
 from shapelog.replay.impls import Impl
 from shapelog.replay.settings import Refusal, Settings
 from shapelog.replay.worker import agreement, environment, instructions, kernels
-from shapelog.replay.worker.copies import exact_copy, restorer, with_tensors
+from shapelog.replay.worker.copies import exact_copy, poison_free_memory, restorer, with_tensors
 from shapelog.replay.worker.timers import CpuTimer, CudaTimer, Restore, flush_buffer
 from shapelog.signature import Signature
 from shapelog.trees import leaves, map_leaves
@@ -41,10 +42,6 @@ class Bench:
         self.impls, self.settings = impls, settings
         self.flush = flush_buffer() if settings.device == "cuda" and settings.cold_cache else None
         self.case: _Case
-
-    def find(self, index: int) -> None:
-        if self.impls[index].kind == "user":
-            kernels.user_function(self.impls[index].target)
 
     def _synchronize(self) -> None:
         if self.settings.device == "cuda":
@@ -95,6 +92,7 @@ class Bench:
         call = with_tensors(case.checked, exact_copy) if checking else case.timed
         try:
             kernel = kernels.bind(impl, call, case.device)
+            poison_free_memory(leaves(Tensor, case.outputs.get(0, {})))
             torch.manual_seed(self.settings.seed)
             start = time.perf_counter()
             with kernel.context():
@@ -104,6 +102,8 @@ class Bench:
             changed = case.device != case.signature.device or self.settings.dtype
             if impl.kind != "user" and changed and is_device_limit(error):
                 raise CannotRebuild(f"not on {case.device}: {first_line(error, 120)}") from error
+            if impl.kind == "compile" and torch_private.is_graph_break(error):
+                raise CannotRebuild(f"it does not compile: {first_line(error, 120)}") from error
             raise
         case.first_seconds[index] = time.perf_counter() - start
         if result is NotImplemented:
@@ -121,18 +121,26 @@ class Bench:
         return case.first_seconds[index]
 
     def save_outputs(self, index: int, path: Path) -> None:
-        torch.save(self.case.outputs.pop(index), path)
+        torch.save(self.case.outputs[index], path)
 
     def judge(self, index: int, path: Path | None) -> str | None:
         """How an implementation's outputs differ from the baseline's, if they do."""
         case = self.case
-        found = torch.load(path, weights_only=True) if path else case.outputs.pop(index)
+        found = torch.load(path, weights_only=True) if path else case.outputs[index]
         sides = case.signature, case.checked, case.outputs[0], found
         difference = agreement.difference(*sides)
         if difference and "relative error" in difference and self.impls[0].kind != "user":
             # torch's own kernel may be the less accurate of the two.
             return agreement.difference(*sides, self._exact_outputs())
         return difference
+
+    def baseline_repeats(self) -> bool:
+        """Whether it agrees with itself. Racing writes to one place do not."""
+        first = self.case.outputs[0]
+        self.first_call(0, checking=True)
+        return not agreement.difference(
+            self.case.signature, self.case.checked, first, self.case.outputs[0]
+        )
 
     def _exact_outputs(self) -> agreement.Outputs | None:
         def widen(tensor: Tensor) -> Tensor:
@@ -175,8 +183,13 @@ def _taking(call: Call, tensors: list[Tensor]) -> Call:
 _bench: Bench
 
 
-def set_up(impls: Sequence[Impl], settings: Settings) -> dict[str, Any]:
+def set_up(impls: Sequence[Impl], settings: Settings, python: str | None) -> dict[str, Any]:
     global _bench
+    for impl in impls if python is None else ():  # first, as importing one may change torch's flags
+        if impl.kind == "user":
+            kernels.user_function(impl.target)
+        elif impl.kind == "compile":
+            torch.compiler.reset()  # imports it, outside the budget
     environment.apply(settings)
     _bench = Bench(impls, settings)
     return environment.describe(settings)
@@ -190,6 +203,4 @@ def call(method: str, *args: Any) -> Any:
     except torch.OutOfMemoryError:
         return Refusal(f"it does not fit in the {_bench.settings.device} device's memory")
     except ShapeLogError as error:
-        if method == "find":
-            raise
         raise RuntimeError(str(error)) from error  # which fails this row, not the whole replay

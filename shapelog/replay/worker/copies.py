@@ -33,6 +33,17 @@ def exact_copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(_memory(tensor).clone().untyped_storage(), *layout)  # type: ignore[arg-type]
 
 
+def poison_free_memory(like: list[Tensor]) -> None:
+    """Leave NaNs where the next such tensors will be allocated.
+
+    Or a kernel that skips part of its output could find the right answer already lying there.
+    """
+    sizes = [(t.numel() * t.itemsize, t.device) for t in like if t.layout == torch.strided]
+    copies = 8 if sum(size for size, _ in sizes) < 1 << 20 else 1  # small blocks are many
+    held = [torch.full((n,), 255, dtype=torch.uint8, device=place) for n, place in sizes * copies]
+    held.clear()
+
+
 def restorer(call: Call) -> Callable[[], None] | None:
     """A function that undoes the call, or None if it writes to nothing."""
     steps = [_restore_step(tensor) for tensor in call.written()]

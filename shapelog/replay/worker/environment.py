@@ -23,6 +23,13 @@ def apply(settings: Settings) -> None:
         cudnn.benchmark = settings.cudnn_benchmark
 
 
+def uses_tf32(family: str) -> bool:
+    """`allow_tf32` raises when read, once anyone has set `fp32_precision`."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    backend = {"gemm": matmul, "sdpa": matmul}.get(family) or getattr(cudnn, family, None)
+    return getattr(backend, "fp32_precision", None) == "tf32"
+
+
 def describe(settings: Settings) -> dict[str, Any]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     on_gpu = settings.device == "cuda"
@@ -39,8 +46,8 @@ def describe(settings: Settings) -> dict[str, Any]:
         "fill": "normal",
         "seed": settings.seed,
         "dtype": settings.dtype,
-        "tf32_matmul": matmul.allow_tf32,
-        "tf32_cudnn": cudnn.allow_tf32,
+        "tf32_matmul": uses_tf32("gemm"),
+        "tf32_cudnn": uses_tf32("conv"),
         "reduced_precision_bf16": matmul.allow_bf16_reduced_precision_reduction,
         "reduced_precision_fp16": matmul.allow_fp16_reduced_precision_reduction,
         "cudnn_benchmark": cudnn.benchmark,

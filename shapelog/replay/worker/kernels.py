@@ -69,7 +69,7 @@ def _compiled(run: Callable[[], Any]) -> Callable[[], Any]:
     def graph() -> Any:
         return run()
 
-    return torch.compile(graph, dynamic=False)
+    return torch.compile(graph, dynamic=False, fullgraph=True)
 
 
 def _user_kernel(function: Callable, call: Call) -> Kernel:

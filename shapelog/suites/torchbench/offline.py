@@ -137,8 +137,13 @@ def when_imported(name: str, patch: Callable[[Any], None]) -> None:
             sys.meta_path.remove(self)
             spec: Any = importlib.util.find_spec(name)
             if spec is not None:
-                execute: Any = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: execute(module) or patch(module)
+                execute = spec.loader.exec_module
+
+                def execute_and_patch(module: ModuleType) -> None:
+                    execute(module)
+                    patch(module)
+
+                spec.loader.exec_module = execute_and_patch
             return spec
 
     sys.meta_path.insert(0, Finder())
