@@ -5,6 +5,8 @@ python scripts/bench_speed.py [recording] [commands] [scaling] [harvest] [step]
 
 import argparse
 import contextlib
+import gc
+import os
 import resource
 import statistics
 import subprocess
@@ -98,6 +100,7 @@ def recording() -> None:
     for count in (10, 100):
         tracemalloc.start()
         steps_under(log := ShapeLog(), step, count)()
+        gc.collect()
         calls = sum(counts.total() for counts in log.logs.values())
         print(f"held after {calls:,} calls: {tracemalloc.get_traced_memory()[0] / 1024:.0f} KiB")
         tracemalloc.stop()
@@ -180,6 +183,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     torch.set_num_threads(1)
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name in parser.parse_args().parts or parts:
             parts[name]()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from shapelog.ops import named_sizes
 from shapelog.signature import Signature
 from shapelog.store.places import locate
 from shapelog.store.select import Selection, select
@@ -54,11 +53,13 @@ def load(path: str | Path | None = None, op: str | None = None) -> "pd.DataFrame
     lists = [column.name for column in rows.schema if pa.types.is_list(column.type)]
     frame = rows.drop_columns(lists).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
     for name in lists:
-        frame[name] = pd.Series(map(_tuples, rows[name].to_pylist()), dtype=object)
+        # A batch at a time: many lists alive at once would set off Python's garbage collector.
+        batches = (batch[name].to_pylist() for batch in rows.to_batches(100))
+        frame[name] = pd.Series([_tuples(x) for batch in batches for x in batch], dtype=object)
     frame = frame[rows.column_names].astype({"count": "int64"})
     if op is None:
         return frame
-    sizes = pd.DataFrame(map(named_sizes, selected.signatures()), dtype=object)
+    sizes = pd.DataFrame(selected.sizes(), dtype=object)
     return pd.concat([frame, sizes.infer_objects().convert_dtypes(convert_integer=True)], axis=1)
 
 

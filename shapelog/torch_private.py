@@ -142,16 +142,27 @@ def returned_arguments(op: OpOverload) -> tuple[str | None, ...]:
     return tuple(names.get(alias(result)) for result in op._schema.returns)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def without_modes() -> AbstractContextManager:
-    return _disable_current_modes()
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 
 def in_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_plain_tensor_op(op: Any) -> bool:
+    """Whether it is no composite, and takes a tensor, so that a fake call shows in its types."""
+    if type(op) is not OpOverload or has_kernel(op, "CompositeImplicitAutograd"):
+        return False
+    return any(parameter.type in ("Tensor", "List[Tensor]") for parameter in parameters(op))
+
+
+def direct_call(op: OpOverload) -> Callable:
+    """The op, without its Python wrapper."""
+    return op._op
+
+
+def without_modes() -> AbstractContextManager:
+    return _disable_current_modes()
 
 
 def fake_mode() -> AbstractContextManager:

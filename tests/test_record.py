@@ -47,6 +47,18 @@ def test_an_optimizers_changing_floats_add_no_signatures():
     assert {op: set(calls) for op, calls in once.items()} == {op: set(c) for op, c in often.items()}
 
 
+def test_calls_after_a_step_that_raised_are_not_the_optimizers():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise KeyError
+
+    with ShapeLog("log.parquet"):
+        with pytest.raises(KeyError):
+            Failing([torch.ones(1)]).step()
+        torch.ones(2).neg()
+    assert set(pd.read_parquet("log.parquet").phase) == {"forward"}
+
+
 def test_defaults_are_filled_in():
     q = torch.ones(1, 2, 4, 8)
     logs = recorded(F.scaled_dot_product_attention, q, q, q, is_causal=True)

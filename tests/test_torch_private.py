@@ -33,11 +33,17 @@ def test_kernels():
     assert not private.is_dispatched(aten.add.int) and "aten.mm.default" in private.registered_ops()
 
 
+def test_plain_ops():
+    ops = aten.neg.default, aten.linear.default, aten.ones.default, torch.ops.higher_order.cond
+    assert list(map(private.is_plain_tensor_op, ops)) == [True, False, False, False]
+    assert private.direct_call(aten.neg.default)(torch.tensor(1)) == -1
+
+
 def test_backward_is_known():
     seen, x = [], torch.ones(1, requires_grad=True)
-    x.register_hook(lambda _: seen.append(private.in_backward()))
+    x.register_hook(lambda _: seen.append(private.graph_task_id() >= 0))
     x.backward()
-    assert (seen, private.in_backward()) == ([True], False)
+    assert (seen, private.graph_task_id()) == ([True], -1)
 
 
 def test_modes():

@@ -12,9 +12,11 @@ from shapelog.record.describe import describe_inputs, describe_outputs, op_name
 from shapelog.record.keys import argument_keys
 from shapelog.record.origin import ModulePaths, OptimizerWatch
 from shapelog.record.summary import Peek, readable, summarise
-from shapelog.signature import Signature
+from shapelog.signature import PHASES, Signature
 from shapelog.store.run import Entry, main_device
-from shapelog.torch_private import in_backward, in_fake_mode
+from shapelog.torch_private import graph_task_id, in_fake_mode
+
+_COUNT_IT = object()
 
 
 @dataclass(slots=True)
@@ -28,9 +30,10 @@ class _Seen:
 @dataclass(slots=True)
 class _OpLog:
     op: Any  # held so that its `id` stays its own
+    call: Callable
     wanted: bool
-    composite: bool
-    by_key: dict[tuple, _Seen]
+    special: bool  # whether every call needs `_pass_on`
+    by_phase: dict[str, dict[tuple, _Seen]]
 
 
 class Recorder(torch_private.Mode):
@@ -81,53 +84,56 @@ class Recorder(torch_private.Mode):
     def __torch_dispatch__(
         self, op: Any, types: tuple, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         log = self._ops.get(id(op)) or self._meet(op)
-        if in_fake_mode():
-            # Libraries run fake tensors to work out shapes, as DTensor does; no kernel sees them.
-            if not self._records_fakes:
-                return op(*args, **kwargs)
-        elif types and isinstance(op, torch_private.OpOverload):  # noqa: SIM102
-            if any(map(torch_private.handles_dispatch, types)):
-                return NotImplemented  # the subclass goes first, and we see the calls that it makes
-        if log.composite and (kernel := torch_private.composite_kernel(op, args)):
-            return self.run_inside(op, kernel, args, kwargs)
-        if not log.wanted:
-            return op(*args, **kwargs)
+        if types or log.special:
+            result = self._pass_on(log, types, args, kwargs or {})
+            if result is not _COUNT_IT:
+                return result
 
-        if in_backward():
+        if graph_task_id() != -1:
             phase = "backward"
-        elif self._optimizer.step_frame is not None and self._optimizer.in_step():
-            phase = "optimizer"
         else:
-            phase = "forward"
-        any_floats = phase == "optimizer"
-        tensors: list[int] = []
-        key: tuple = (phase, argument_keys(args, tensors, any_floats))
-        if kwargs:
-            key += (*kwargs, argument_keys(kwargs.values(), tensors, any_floats))
-        if len(tensors) > 1 and len(set(tensors)) < len(tensors):
-            key += tuple(map(tensors.index, tensors))
-
-        seen = log.by_key.get(key)
-        if seen is None:
-            result, seen = self._first_call(op, args, kwargs, phase)
-            log.by_key[key] = seen
+            phase = "forward" if self._optimizer.step_frame is None else "optimizer"
+        values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+        key = argument_keys(values, phase == "optimizer", {})
+        seen = log.by_phase[phase].get(key)
+        if seen is not None:
+            result = log.call(*args, **kwargs) if kwargs else log.call(*args)
+        elif self._is_hypothetical():
+            return op(*args, **kwargs or {})
+        elif phase == "optimizer" and not self._optimizer.in_step():  # the step must have raised
+            return Recorder.__torch_dispatch__(self, op, types, args, kwargs)
         else:
-            result = op(*args, **kwargs)
+            result, seen = self._first_call(op, args, kwargs or {}, phase)
+            log.by_phase[phase][key] = seen
         seen.count += 1
         self.latest = seen
         return result
+
+    def _is_hypothetical(self) -> bool:
+        """Libraries run fake tensors to work out shapes, as DTensor does; no kernel sees them."""
+        return not self._records_fakes and in_fake_mode()
+
+    def _pass_on(self, log: _OpLog, types: tuple, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that is not to be counted as it stands, or `_COUNT_IT`."""
+        op = log.op
+        if self._is_hypothetical():
+            return op(*args, **kwargs)
+        is_overload = isinstance(op, torch_private.OpOverload)
+        if is_overload and any(map(torch_private.handles_dispatch, types)) and not in_fake_mode():
+            return NotImplemented  # the subclass goes first, and we see the calls that it makes
+        if is_overload and (kernel := torch_private.composite_kernel(op, args)):
+            return self.run_inside(op, kernel, args, kwargs)
+        return _COUNT_IT if log.wanted else op(*args, **kwargs)
 
     def _meet(self, op: Any) -> _OpLog:
         name = op_name(op)
         is_work = not name.startswith(("profiler.", "prim."))
         self.calls_seen |= is_work
         wanted = is_work and (self._wanted is None or self._wanted(name))
-        composite = isinstance(op, torch_private.OpOverload) and torch_private.has_kernel(
-            op, "CompositeImplicitAutograd"
-        )
-        log = self._ops[id(op)] = _OpLog(op, wanted, composite, {})
+        plain = wanted and torch_private.is_plain_tensor_op(op)
+        call = torch_private.direct_call(op) if plain else op
+        log = self._ops[id(op)] = _OpLog(op, call, wanted, not plain, {p: {} for p in PHASES})
         return log
 
     def _first_call(

@@ -100,7 +100,7 @@ class Simulator(torch_private.Mode):
             self._note_read(*masks)
             return make_plan(op, {**arguments, "indices": indices}, device)
         any_floats = family_of(str(op)) in ("pointwise", "foreach")  # no shape depends on them
-        key = (id(op), *kwargs, argument_keys((*args, *kwargs.values()), [], any_floats))
+        key = argument_keys((id(op), *args, *kwargs, *kwargs.values()), any_floats, {})
         if key not in self._plans:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()

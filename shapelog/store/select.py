@@ -1,5 +1,6 @@
 """Choosing rows, and adding up each signature's calls across runs."""
 
+import functools
 import operator
 import re
 from collections import Counter, defaultdict
@@ -13,6 +14,7 @@ import pyarrow as pa
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.names import match_names, split_list
 from shapelog.ops import named_sizes, related_ops, select_ops
+from shapelog.ops.cost import Sizes
 from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.read import read_rows
 from shapelog.store.run import OPS_MARK
@@ -94,11 +96,10 @@ class Selected:
             by_id[row["id"]].simulated |= row["execution"] == "simulated"
         return [by_id[key] for key in sorted(by_id, key=lambda key: (-by_id[key].count, key))]
 
-    def signatures(self) -> list[Signature]:
-        """The signature of each row."""
-        calls = list(zip(self.rows["op"].to_pylist(), self.rows["args"].to_pylist(), strict=True))
-        parsed = {call: _parse(self.path, *call) for call in set(calls)}
-        return [parsed[call] for call in calls]
+    def sizes(self) -> list[Sizes]:
+        """The named sizes of each row."""
+        of_call = functools.cache(lambda op, args: named_sizes(_parse(self.path, op, args)))
+        return list(map(of_call, self.rows["op"].to_pylist(), self.rows["args"].to_pylist()))
 
 
 def _parse(path: Path, op: str, args: str) -> Signature:
@@ -133,7 +134,7 @@ def select(path: Path, selection: Selection) -> Selected:
         dtypes = set(match_names("dtype", spelled, list(DTYPES)))
         rows = _keep(rows, (bool(dtypes & set(d or ())) for d in rows["input_dtypes"].to_pylist()))
     if selection.where is not None and rows.num_rows:
-        sizes = [named_sizes(signature) for signature in Selected(path, rows, []).signatures()]
+        sizes = Selected(path, rows, []).sizes()
         known = sorted({name for row in sizes for name in row})
         tests = [_condition(text, known) for text in split_list(selection.where)]
         rows = _keep(rows, (all(test(row) for test in tests) for row in sizes))
