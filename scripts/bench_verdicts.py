@@ -23,6 +23,7 @@ from shapelog.replay import stats
 from shapelog.replay.crew import Crew
 from shapelog.replay.impls import parse_impl
 from shapelog.replay.measure import Trial
+from shapelog.replay.results import speedup_over
 from shapelog.replay.settings import Settings
 from shapelog.signature import Signature
 from shapelog.workers import Server, Worker
@@ -64,8 +65,7 @@ def ours(signatures: list[Signature], *impls: str) -> Iterator[str]:
         for signature in signatures:
             trial = Trial(crew, signature, comparisons=1, estimate=0)
             trial.run(SAMPLING_SECONDS, longest_call=60)
-            baseline, other = (found.samples_us for found in trial.measurements)
-            yield stats.paired(baseline, other, 1, SETTINGS.min_effect).verdict
+            yield speedup_over(crew.impls, trial.measurements, 1, SETTINGS).verdict
 
 
 def plain_timer(signatures: list[Signature], *functions: str) -> Iterator[str]:
@@ -98,13 +98,13 @@ def main() -> None:
     parser.add_argument("--comparisons", type=int, default=100)
     signatures = products(parser.parse_args().comparisons)
     same, slowed = f"{__file__}:matmul", f"{__file__}:slowed_matmul"
+    other = f"python:{sys.executable}"
     cases = {
         "itself, replay": lambda: ours(signatures, same, same),
-        "itself, replay across interpreters": lambda: ours(
-            signatures, "aten", f"python:{sys.executable}"
-        ),
+        "itself, replay across interpreters": lambda: ours(signatures, "aten", other),
         "itself, Timer": lambda: plain_timer(signatures, "matmul", "matmul"),
         "10% slower, replay": lambda: ours(signatures, same, slowed),
+        "10% slower, replay across interpreters": lambda: ours(signatures, other, slowed),
         "10% slower, Timer": lambda: plain_timer(signatures, "matmul", "slowed_matmul"),
     }
     for machine, context in (("quiet", contextlib.nullcontext), ("other core busy", busy_core)):
@@ -114,7 +114,7 @@ def main() -> None:
             counts = ", ".join(
                 f"{found[verdict]} {verdict}" for verdict in ("faster", "same", "slower")
             )
-            print(f"{machine:16} {name:35} {counts}", flush=True)
+            print(f"{machine:16} {name:39} {counts}", flush=True)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def load(path: str | Path | None = None, op: str | None = None) -> "pd.DataFrame
     if op is None:
         return frame
     sizes = pd.DataFrame(selected.sizes(), dtype=object)
-    return pd.concat([frame, sizes.infer_objects().convert_dtypes(convert_integer=True)], axis=1)
+    return pd.concat([frame, sizes.infer_objects().convert_dtypes()], axis=1)
 
 
 def _tuples(value: Any) -> Any:

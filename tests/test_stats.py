@@ -40,6 +40,13 @@ def test_the_interval_is_the_sign_tests():
     assert (found.low, found.value, found.high) == (4, 10.5, 17)
 
 
+def test_a_possible_bias_hides_differences_within_it():
+    verdicts = [
+        stats.paired([1] * 40, [slowdown] * 40, 1, 0.03, 0.05).verdict for slowdown in (1.04, 1.1)
+    ]
+    assert verdicts == ["same", "slower"]
+
+
 def test_more_comparisons_widen_the_interval():
     pairs = noisy_pairs(random.Random(2), 1)
     one, many = (stats.paired(*pairs, comparisons, 0) for comparisons in (1, 1000))

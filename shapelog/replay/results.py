@@ -13,6 +13,7 @@ from shapelog.signature import Signature
 from shapelog.store.select import Tally
 
 _TINY_BYTES = 16 << 10
+_PROCESS_BIAS = 0.05  # what one kernel can differ by in two processes, even when they take turns
 _CALLING_US = 1.5  # what `torch.ops.aten.mm` may cost over `torch.mm`, for the same kernel
 
 
@@ -90,18 +91,27 @@ def results_of(
             overhead = found.launch_us or 10 * _CALLING_US
             result.overhead_bound = tiny or overhead > min(found.samples_us)
         if found.samples_us and position > 0 and baseline:
-            least = settings.min_effect
-            if impl.kind != impls[0].kind and found.launch_us is None:
-                least = max(
-                    least, _CALLING_US / min(map(statistics.median, (baseline, found.samples_us)))
-                )
-            speedup = stats.paired(baseline, found.samples_us, comparisons, least)
+            speedup = speedup_over(
+                (impls[0], impl), (measurements[0], found), comparisons, settings
+            )
             result.speedup, result.verdict = speedup.value, speedup.verdict
             result.speedup_low, result.speedup_high = speedup.low, speedup.high
         elif found.samples_us and position > 0:
             result.reason = "with no check or verdict, as the baseline did not run"
         results.append(result)
     return results
+
+
+def speedup_over(
+    impls: Sequence[Impl], found: Sequence[Measurement], comparisons: int, settings: Settings
+) -> stats.Speedup:
+    """Of the second implementation over the first."""
+    (first, second), (baseline, other) = impls, (each.samples_us for each in found)
+    least = settings.min_effect
+    if first.kind != second.kind and found[0].launch_us is None:
+        least = max(least, _CALLING_US / min(map(statistics.median, (baseline, other))))
+    bias = 0 if first.python == second.python else _PROCESS_BIAS
+    return stats.paired(baseline, other, comparisons, least, bias)
 
 
 def _add_times(result: Result, found: Measurement) -> None:

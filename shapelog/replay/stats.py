@@ -46,12 +46,20 @@ def _outliers_allowed(pairs: int, comparisons: int) -> int:
 
 
 def paired(
-    baseline: Sequence[float], other: Sequence[float], comparisons: int, min_effect: float
+    baseline: Sequence[float],
+    other: Sequence[float],
+    comparisons: int,
+    min_effect: float,
+    bias: float = 0,
 ) -> Speedup:
-    """The median ratio of samples taken side by side, so that what slows both cancels out."""
+    """The median ratio of samples taken side by side, so that what slows both cancels out.
+
+    `bias` is how far every pair may be off in one direction. It widens the interval.
+    """
     ratios = sorted(a / b for a, b in zip(baseline, other, strict=True))
     cut = _outliers_allowed(len(ratios), comparisons)
     low, high = (ratios[cut], ratios[-1 - cut]) if cut >= 0 else (0.0, math.inf)
+    low, high = low / (1 + bias), high * (1 + bias)
     value = statistics.median(ratios)
     certain = low > 1 or high < 1
     return Speedup(value, low, high, _verdict(value, value, min_effect) if certain else "same")
