@@ -96,7 +96,9 @@ def busy_core() -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--comparisons", type=int, default=100)
-    signatures = products(parser.parse_args().comparisons)
+    parser.add_argument("--only", default="", help="the cases whose name has this in it")
+    args = parser.parse_args()
+    signatures = products(args.comparisons)
     same, slowed = f"{__file__}:matmul", f"{__file__}:slowed_matmul"
     other = f"python:{sys.executable}"
     cases = {
@@ -109,6 +111,8 @@ def main() -> None:
     }
     for machine, context in (("quiet", contextlib.nullcontext), ("other core busy", busy_core)):
         for name, verdicts in cases.items():
+            if args.only not in name:
+                continue
             with context():
                 found = Counter(verdicts())
             counts = ", ".join(

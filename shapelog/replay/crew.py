@@ -51,7 +51,13 @@ class Crew:
             self._stack = stack.pop_all()
 
     def _server(self, python: str | None) -> Server:
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # a pool would start while we time
+        environment = {
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool would start while we time
+            # A model's heap is warm. Ours would go back to the system after each call, and the
+            # next call would be timed faulting it in again.
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        }
         if self.settings.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         setup = "shapelog.workers.imports:preload", _BENCH
@@ -81,6 +87,18 @@ class Crew:
 
     def together(self, first: int, second: int) -> bool:
         return self.impls[first].python == self.impls[second].python
+
+    def renew(self) -> bool:
+        """Stops the workers, if they are to be compared and are cheap to start again.
+
+        Where one process's memory happens to lie can be worth several percent, for all its life.
+        """
+        compiles = any(impl.kind == "compile" for impl in self.impls)
+        if len(self._workers) == 1 or self.settings.device != "cpu" or compiles:
+            return False
+        for worker in self._workers.values():
+            worker.stop()
+        return True
 
     def share_cores(self) -> None:
         """Each process would settle on a core of its own, and one core can be the slower."""

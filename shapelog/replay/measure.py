@@ -1,5 +1,6 @@
 """One signature, on every implementation: check the results, then take interleaved samples."""
 
+import math
 import random
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from shapelog.workers import WorkerFailure
 
 _MAX_ROUNDS = 1000
 _ENOUGH_ROUNDS = 40  # before an interval's width is believed
+_ROUNDS_PER_PROCESS = 6
 _NARROW = 1.03  # sampling ends once every interval's ends are within this ratio
 
 
@@ -59,7 +61,7 @@ class Trial:
             except _Lost:
                 continue
 
-    def _prepare(self, longest_call: float) -> None:
+    def _prepare(self, longest_call: float, check: bool = True) -> None:
         crew, inputs = self._crew, self._crew.scratch / "inputs.pt"
         loaded: list[int] = []
         for index in self._running():
@@ -69,7 +71,7 @@ class Trial:
                 if not self._ask(index, "load", self._signature, inputs if loaded else None):
                     continue
                 loaded.append(index)
-            checking = self.measurements[0].status == "ok" and len(crew.impls) > 1
+            checking = check and self.measurements[0].status == "ok" and len(crew.impls) > 1
             self._first_call(index, checking, longest_call)
             if checking and index > 0 and index in self._running():
                 self._check(index)
@@ -114,10 +116,13 @@ class Trial:
             samples[index] = self._ask(index, "sample_alone", index, min(seconds, 0.25))
         elif samples:
             order, shuffler = list(samples), random.Random(self._crew.settings.seed)
-            for _ in self._rounds(samples, time.monotonic() + seconds):
+            for done in self._rounds(samples, time.monotonic() + seconds):
+                if done % _ROUNDS_PER_PROCESS == 0 and self._crew.renew():
+                    self._prepare(math.inf, check=False)
                 shuffler.shuffle(order)  # so that neither always inherits the other's cache
                 for index in order:
-                    samples[index].append(self._ask(index, "sample", index))
+                    if index in self._running():
+                        samples[index].append(self._ask(index, "sample", index))
                     if index not in self._running():
                         raise _Lost
         for index in self._running():

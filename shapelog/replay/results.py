@@ -13,7 +13,7 @@ from shapelog.signature import Signature
 from shapelog.store.select import Tally
 
 _TINY_BYTES = 16 << 10
-_PROCESS_BIAS = 0.05  # what one kernel can differ by in two processes, even when they take turns
+_PROCESS_BIAS = 0.02  # what one kernel can differ by in two processes, even when they take turns
 _CALLING_US = 1.5  # what `torch.ops.aten.mm` may cost over `torch.mm`, for the same kernel
 
 

@@ -17,13 +17,7 @@ from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype, resolve_op
 from shapelog.replay.impls import Impl
 from shapelog.replay.settings import Refusal, Settings
 from shapelog.replay.worker import agreement, environment, instructions, kernels
-from shapelog.replay.worker.copies import (
-    exact_copy,
-    poison_free_memory,
-    restorer,
-    scattered,
-    with_tensors,
-)
+from shapelog.replay.worker.copies import exact_copy, poison_free_memory, restorer, with_tensors
 from shapelog.replay.worker.timers import CpuTimer, CudaTimer, Restore, flush_buffer
 from shapelog.signature import Signature
 from shapelog.trees import leaves, map_leaves
@@ -164,16 +158,8 @@ class Bench:
             return None
 
     def sample(self, index: int) -> float:
-        case, impl = self.case, self.impls[index]
-        case.outputs.clear()
-        timer = case.timers[index]
-        if impl.kind != "aten" or len({other.python for other in self.impls}) == 1:
-            return timer.sample()
-        # Where a process's tensors happen to lie can be worth several percent. Across processes
-        # that would pass for a difference, so each sample gets another place.
-        with scattered(case.timed, case.restore) as call:
-            timer.kernel, timer.restore = kernels.bind(impl, call, case.device), restorer(call)
-            return timer.sample()
+        self.case.outputs.clear()
+        return self.case.timers[index].sample()
 
     def sample_alone(self, index: int, seconds: float) -> list[float]:
         compiles = self.impls[index].kind != "aten"

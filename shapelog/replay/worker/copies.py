@@ -1,8 +1,6 @@
 """Keeping a call's inputs as they were made, whatever a kernel does to them."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -44,26 +42,6 @@ def poison_free_memory(like: list[Tensor]) -> None:
     copies = 8 if sum(size for size, _ in sizes) < 1 << 20 else 1  # small blocks are many
     held = [torch.full((n,), 255, dtype=torch.uint8, device=place) for n, place in sizes * copies]
     held.clear()
-
-
-@contextmanager
-def scattered(call: Call, restore: Callable[[], None] | None) -> Iterator[Call]:
-    """A copy of the call at random addresses, which pushes its outputs elsewhere too."""
-    gaps = []
-
-    def leave_gap(like: Tensor) -> None:
-        size = random.randint(1, max(like.numel() * like.itemsize, 4096))
-        gaps.append(torch.empty(size, dtype=torch.uint8, device=like.device))
-
-    def move(tensor: Tensor) -> Tensor:
-        leave_gap(tensor)
-        moved = exact_copy(tensor)
-        leave_gap(tensor)
-        return moved
-
-    if restore:
-        restore()
-    yield with_tensors(call, move)
 
 
 def restorer(call: Call) -> Callable[[], None] | None:
