@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from shapelog.record.describe import tensor_spec
 
 _PLAIN = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
-_TENSORS = {Tensor, Parameter}  # `isinstance` is slow for tensors
+_TENSORS: set[type] = {Tensor, Parameter}  # `isinstance` is slow for tensors
 
 
 def argument_keys(values: Iterable[Any], any_floats: bool, tensors: dict[int, int]) -> tuple:
