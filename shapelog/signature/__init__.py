@@ -10,7 +10,6 @@ from shapelog.signature.values import (
     Value,
     contiguous_strides,
     enum_symbol,
-    map_tensors,
     short_dtype,
     tensors_in,
 )
@@ -26,7 +25,6 @@ __all__ = [
     "Value",
     "contiguous_strides",
     "enum_symbol",
-    "map_tensors",
     "short_dtype",
     "tensors_in",
 ]

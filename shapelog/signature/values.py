@@ -1,7 +1,7 @@
 """The values that a call's arguments and outputs are made of, and how they read."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -178,12 +178,6 @@ def tensors_in(value: Value) -> Iterator[TensorSpec]:
     elif isinstance(value, tuple):
         for item in value:
             yield from tensors_in(item)
-
-
-def map_tensors(change: Callable[[TensorSpec], Value], value: Value) -> Value:
-    if isinstance(value, tuple):
-        return tuple(map_tensors(change, item) for item in value)
-    return change(value) if isinstance(value, TensorSpec) else value
 
 
 def to_text(value: Value) -> str:
