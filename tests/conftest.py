@@ -34,6 +34,13 @@ def own_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def lasting_compile_cache(tmp_path, monkeypatch):
+    """The variable, as importing `torch._dynamo` leaves it."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    return tmp_path / "inductor"
+
+
 @dataclass
 class Outcome:
     status: int

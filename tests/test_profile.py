@@ -39,8 +39,9 @@ def test_signatures_have_the_logs_ids_and_can_be_replayed(profile, cli):
     assert all(row["replay_us"] > 0 for row in rows if row["op"] == "aten.addmm.default")
 
 
-def test_compile_gives_forward_and_backward_rows(profile):
+def test_compile_gives_forward_and_backward_rows(profile, lasting_compile_cache):
     rows = profile("plain", "--compile", "--json").rows
+    assert not (lasting_compile_cache / "fxgraph").exists()
     assert [(row["compile_id"], row["phase"]) for row in rows] == [
         ("0/0", "forward"),
         ("0/0", "backward"),

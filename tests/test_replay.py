@@ -240,12 +240,13 @@ def test_a_cheaper_way_to_call_the_same_kernel_is_not_faster(kind, verdict):
     )
 
 
-def test_compile_time_is_kept_apart(replay):
+def test_compile_time_is_kept_apart(replay, lasting_compile_cache):
     _, compiled = replay("mm", "--top", 1, "--impl", "aten", "--impl", "compile", "--json").rows
     assert (
         compiled["status"] == "ok"
         and compiled["compile_seconds"] * 1e6 > 100 * compiled["median_us"]
     )
+    assert not (lasting_compile_cache / "fxgraph").exists()
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])

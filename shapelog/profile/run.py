@@ -1,7 +1,6 @@
 """Profiling one model, and setting the replay of its calls beside that."""
 
 import contextlib
-import os
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Generator, Mapping, Sequence
@@ -20,6 +19,7 @@ from shapelog.replay.settings import Settings
 from shapelog.store.files import atomic
 from shapelog.store.select import Tally
 from shapelog.workers import Server, Worker
+from shapelog.workers.caches import empty_compile_caches
 
 _WORKER = "shapelog.profile.worker"
 
@@ -33,13 +33,7 @@ def profile(job: Job, plan: Plan) -> Findings:
         server = stack.enter_context(
             Server("shapelog.workers.imports:preload", _WORKER, environment=environment)
         )
-        # An empty cache, or a second run would report how long it takes to load the first's work.
-        cache = {
-            "TORCHINDUCTOR_CACHE_DIR": os.environ.get(
-                "TORCHINDUCTOR_CACHE_DIR", f"{server.scratch}/cache"
-            )
-        }
-        worker = stack.enter_context(Worker(server, environment=cache))
+        worker = stack.enter_context(Worker(server, environment=empty_compile_caches(server)))
         scratch = server.scratch / "trace.json"
         findings = worker.call(f"{_WORKER}:run", job, replace(plan, trace=plan.trace and scratch))
         if plan.trace is not None and scratch.exists():

@@ -15,6 +15,7 @@ from shapelog.errors import ShapeLogError
 from shapelog.replay.impls import Impl
 from shapelog.replay.settings import Refusal, Settings
 from shapelog.workers import Server, Worker, WorkerFailure
+from shapelog.workers.caches import empty_compile_caches
 from shapelog.workers.imports import user_imports
 
 _BENCH = "shapelog.replay.worker.bench"
@@ -28,6 +29,7 @@ class Crew:
         self.impls, self.settings = impls, settings
         self.environments: dict[str | None, dict[str, Any]] = {}
         self._workers: dict[str | None, Worker] = {}
+        self._compiles = any(impl.kind == "compile" for impl in impls)
         self.probe = functools.cache(self._probe)
         with contextlib.ExitStack() as stack:
             self.scratch = Path(
@@ -37,8 +39,9 @@ class Crew:
                 try:
                     if impl.python not in self._workers:
                         server = stack.enter_context(self._server(impl.python))
+                        caches = empty_compile_caches(server) if self._compiles else None
                         self._workers[impl.python] = stack.enter_context(
-                            Worker(server, folder=Path.cwd())
+                            Worker(server, folder=Path.cwd(), environment=caches)
                         )
                     self._started(impl.python)
                 except (WorkerFailure, OSError) as failure:
@@ -93,8 +96,7 @@ class Crew:
 
         Where one process's memory happens to lie can be worth several percent, for all its life.
         """
-        compiles = any(impl.kind == "compile" for impl in self.impls)
-        if len(self._workers) == 1 or self.settings.device != "cpu" or compiles:
+        if len(self._workers) == 1 or self.settings.device != "cpu" or self._compiles:
             return False
         for worker in self._workers.values():
             worker.stop()
