@@ -71,6 +71,33 @@ def test_merged_logs_take_no_new_runs_and_logs_folders_take_no_results(cli):
     cli("export", "mm", "--format", "csv", "--out", log).refused("would be lost")
 
 
+@pytest.mark.parametrize("name", ["mine.log", "mine"])
+def test_a_log_of_any_name_is_not_written_over(cli, name):
+    Path(name).write_bytes(before := store().read_bytes())
+    cli("export", "mm", "--format", "csv", "--out", name).refused("would be lost")
+    assert Path(name).read_bytes() == before
+
+
+def test_a_pipe_or_device_is_not_replaced_by_a_file(cli):
+    store()
+    os.mkfifo("pipe")
+    cli("export", "mm", "--format", "csv", "--out", "pipe").refused("pipe or a device")
+    with pytest.raises(ShapeLogError, match="pipe or a device"), shapelog.ShapeLog("pipe"):
+        pass
+    assert Path("pipe").is_fifo()
+    with Path("appended.txt").open("a") as stream:
+        out = f"/dev/fd/{stream.fileno()}"
+        cli("export", "mm", "--format", "csv", "--out", out).refused("pipe or a device")
+
+
+def test_a_link_is_written_through(cli):
+    store()
+    Path("kept.csv").write_text("old")
+    Path("latest.csv").symlink_to("kept.csv")
+    assert cli("export", "mm", "--format", "csv", "--out", "latest.csv").status == 0
+    assert Path("latest.csv").is_symlink() and "aten.mm" in Path("kept.csv").read_text()
+
+
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failed_write_keeps_the_earlier_file(monkeypatch, code):
     store(count=2)

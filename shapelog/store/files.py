@@ -29,19 +29,27 @@ def prepare_folder(folder: Path) -> None:
 def prepare_file(path: Path) -> None:
     if path.is_dir():
         raise ShapeLogError(f"{path} is a folder; name a file instead")
-    prepare_folder(path.parent)
+    is_stream = path.parent in (Path("/dev"), Path("/dev/fd"))  # even if redirected to a file
+    if is_stream or (path.exists() and not path.is_file()):  # `atomic` would replace it
+        raise ShapeLogError(f"{path} is a pipe or a device; name a file instead")
+    prepare_folder(_behind_links(path).parent)
+
+
+def _behind_links(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden path beside `path`, which takes its place once the body has finished."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    target = _behind_links(path)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         try:
             yield draft
             with draft.open("rb") as written:
                 os.fsync(written.fileno())
-            draft.replace(path)
+            draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -55,7 +55,7 @@ def prepare_output(path: Path) -> None:
 
 def _is_log(path: Path) -> bool:
     with contextlib.suppress(ShapeLogError):
-        if path.suffix.lower() == ".parquet":
+        if path.is_file():
             with open_log(path):
                 return True
     return False
@@ -63,16 +63,12 @@ def _is_log(path: Path) -> bool:
 
 def save_run(folder: Path, run: Run, entries: Iterable[Entry], force: bool = False) -> Path:
     """Store a run in a prepared folder, in place of the earlier run of the same name."""
-    path = run_file(folder, run)
+    path = folder / f"{run.file_stem}.parquet"
     replaces_real = path.exists() and "real" in read_rows(path, ["execution"])[0].to_pylist()
     if replaces_real and run.execution == "simulated" and not force:
         raise RealRunKept
     write_log(path, run, entries)
     return path
-
-
-def run_file(folder: Path, run: Run) -> Path:
-    return folder / f"{run.file_stem}.parquet"
 
 
 def merge_logs(source: Path, target: Path) -> None:
