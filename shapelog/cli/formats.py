@@ -9,11 +9,12 @@ from typer import Argument, Option
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json
 from shapelog.errors import ShapeLogError
+from shapelog.store.places import LOCAL
 
 
 def import_(
     sources: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", show_default=False)],
-    logs: options.WriteLogs = options.LOCAL_LOGS,
+    logs: options.WriteLogs = LOCAL,
     json: options.Json = False,
 ) -> int:
     """Add other tools' logs and profiler traces to a logs folder."""

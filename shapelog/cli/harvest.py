@@ -9,6 +9,7 @@ from typer import Argument, Option
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
 from shapelog.errors import ShapeLogError
+from shapelog.store.places import LOCAL
 
 if TYPE_CHECKING:
     from shapelog.store.status import Status
@@ -60,7 +61,7 @@ def harvest(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let an hf: model run its repository's code.")
     ] = False,
-    logs: options.WriteLogs = options.LOCAL_LOGS,
+    logs: options.WriteLogs = LOCAL,
     json: options.Json = False,
 ) -> int:
     """Run models and log every operator call of one step."""
@@ -114,8 +115,8 @@ def status(
     from shapelog.text import printable
 
     # A harvest in which every run failed has statuses to show, though it has no logs.
-    failed_only = logs is None and read_statuses(options.LOCAL_LOGS)
-    folder = options.locate_logs(str(options.LOCAL_LOGS) if failed_only else logs)
+    failed_only = logs is None and read_statuses(LOCAL)
+    folder = options.locate_logs(str(LOCAL) if failed_only else logs)
     statuses = read_statuses(folder)
     if not statuses:
         raise ShapeLogError(f"{folder} holds no run statuses; name a harvest's folder with --logs")
@@ -139,7 +140,7 @@ def record(
     values: Values = True,
     timeout: Annotated[float | None, Option(min=0.001, metavar="SECONDS")] = None,
     force: Force = False,
-    logs: options.WriteLogs = options.LOCAL_LOGS,
+    logs: options.WriteLogs = LOCAL,
 ) -> int:
     """Log every operator call of your own script, unchanged."""
     from shapelog.harvest.models import Settings

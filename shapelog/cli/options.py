@@ -42,7 +42,6 @@ Rows = Annotated[
 ]
 Threads = Annotated[int, Option(min=1, metavar="N", help="For CPU kernels.")]
 RealDevice = Annotated[str, Option(metavar="D", help="auto, cuda or cpu.")]
-LOCAL_LOGS = Path("logs/local")
 
 _FILTERS = {
     "models": ("NAMES", "Only these models; globs work."),

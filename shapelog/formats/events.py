@@ -11,16 +11,25 @@ from shapelog.store.run import Entry
 from shapelog.torch_private import OpOverload
 
 _C_TYPES = {
-    **{"float": "f32", "double": "f64", "c10::Half": "f16", "c10::BFloat16": "bf16"},
-    **{"long int": "i64", "long": "i64", "long long": "i64", "__int64": "i64", "int": "i32"},
-    **{"short int": "i16", "short": "i16", "signed char": "i8", "unsigned char": "u8"},
-    **{
-        "long unsigned int": "u64",
-        "unsigned int": "u32",
-        "short unsigned int": "u16",
-        "bool": "b8",
-    },
-    **{"c10::complex<float>": "c64", "c10::complex<double>": "c128"},
+    "float": "f32",
+    "double": "f64",
+    "c10::Half": "f16",
+    "c10::BFloat16": "bf16",
+    "long int": "i64",
+    "long": "i64",
+    "long long": "i64",
+    "__int64": "i64",
+    "int": "i32",
+    "short int": "i16",
+    "short": "i16",
+    "signed char": "i8",
+    "unsigned char": "u8",
+    "long unsigned int": "u64",
+    "unsigned int": "u32",
+    "short unsigned int": "u16",
+    "bool": "b8",
+    "c10::complex<float>": "c64",
+    "c10::complex<double>": "c128",
     "c10::complex<c10::Half>": "c32",
 }
 

@@ -10,8 +10,12 @@ from shapelog.signature import TensorSpec
 from shapelog.store.select import Tally
 
 _TYPE_NAMES = {
-    **{"f32": "float", "f64": "double", "bf16": "BFloat16", "f16": "Half"},
-    **{"c64": "c10::complex<float>", "c128": "c10::complex<double>"},
+    "f32": "float",
+    "f64": "double",
+    "bf16": "BFloat16",
+    "f16": "Half",
+    "c64": "c10::complex<float>",
+    "c128": "c10::complex<double>",
 }
 _KINDS = {
     **dict.fromkeys(("aten.mm", "aten.addmm"), "Gemm"),

@@ -42,18 +42,20 @@ def size_cells(signature: Signature) -> dict[str, Any]:
         heads, kv_heads = sizes["heads"], sizes["kv_heads"]
         options = "".join(name[0] for name in ("causal", "masked", "dropout") if sizes[name])
         return {
-            **{"B": sizes["batch"], "H": heads if heads == kv_heads else f"{heads}/{kv_heads}"},
-            **{
-                "Lq": sizes["q_len"],
-                "Lkv": sizes["kv_len"],
-                "D": sizes["head_dim"],
-                "opt": options,
-            },
+            "B": sizes["batch"],
+            "H": heads if heads == kv_heads else f"{heads}/{kv_heads}",
+            "Lq": sizes["q_len"],
+            "Lkv": sizes["kv_len"],
+            "D": sizes["head_dim"],
+            "opt": options,
         }
     if "kernel" in sizes:
         return {
-            **{"B": sizes["batch"], "Cin": sizes["in_channels"], "Cout": sizes["out_channels"]},
-            **{"size": _one_if_alike(sizes["size"]), "k": _one_if_alike(sizes["kernel"])},
+            "B": sizes["batch"],
+            "Cin": sizes["in_channels"],
+            "Cout": sizes["out_channels"],
+            "size": _one_if_alike(sizes["size"]),
+            "k": _one_if_alike(sizes["kernel"]),
             "s": _one_if_alike(sizes["stride"]) + ("T" if sizes["transposed"] else ""),
             "g": sizes["groups"],
         }

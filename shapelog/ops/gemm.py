@@ -1,6 +1,7 @@
 """Matrix products: [batch, m, k] @ [batch, k, n]."""
 
 from shapelog.ops.cost import Sizes, flops_rule, sizes_rule
+from shapelog.ops.names import bare_name
 from shapelog.signature import Signature, TensorSpec
 
 OPERANDS = {
@@ -20,7 +21,7 @@ OPERANDS = {
 
 
 def operands(signature: Signature) -> tuple[TensorSpec, TensorSpec]:
-    left, right = OPERANDS[signature.op.split(".")[1].removesuffix("_")]
+    left, right = OPERANDS[bare_name(signature.op).removesuffix("_")]
     return signature.arguments[left], signature.arguments[right]
 
 

@@ -13,6 +13,11 @@ def packet_of(op: str) -> str:
     return ".".join(op.split(".")[:2])
 
 
+def bare_name(op: object) -> str:
+    """`aten.add_.Tensor`, as text or as torch's overload, gives `add_`."""
+    return str(op).split(".")[1]
+
+
 def _terms(ops: str) -> list[str]:
     terms = split_list(ops)
     if not terms:

@@ -1,6 +1,7 @@
 """Which of an op's results mean something."""
 
 from shapelog.ops.families import family_of
+from shapelog.ops.names import bare_name
 from shapelog.signature import Signature
 
 # Scratch space whose size and content a library chooses, by the position of the result.
@@ -12,7 +13,7 @@ def is_defined(signature: Signature, index: int) -> bool:
     arguments = signature.arguments
     mask = arguments.get("output_mask") or arguments.get("grad_input_mask") or ()
     unwanted = index < len(mask) and not mask[index]
-    return not unwanted and index not in _WORKSPACES.get(signature.op.split(".")[1], ())
+    return not unwanted and index not in _WORKSPACES.get(bare_name(signature.op), ())
 
 
 def is_portable(signature: Signature, index: int) -> bool:

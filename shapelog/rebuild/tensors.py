@@ -47,6 +47,15 @@ def assign(tensor: Tensor, values: Tensor) -> None:
     target.copy_(values)
 
 
+def spaced_draw(count: int, bound: int, *batch: int) -> Tensor:
+    """`count` ascending numbers below `bound`, one from each of equal stretches.
+
+    So they are distinct if there is room for that, at a cost that does not grow with `bound`.
+    """
+    edges = torch.linspace(0, bound, count + 1, dtype=torch.float64).floor()
+    return (edges[:-1] + torch.rand(*batch, count, dtype=torch.float64) * edges.diff()).long()
+
+
 def _fill(flat: Tensor, summary: Summary | None) -> None:
     size = flat.numel() if flat.is_cuda else min(flat.numel(), _BLOCK)
     if size == 0:
@@ -82,11 +91,8 @@ def _draw(size: int, dtype: torch.dtype, device: torch.device, summary: Summary 
 def _ordered(values: Tensor, summary: Summary) -> Tensor:
     count, span = values.numel(), summary.high - summary.next_low
     if summary.distinct and count > 2 and count - 2 <= span:
-        # Both ends, and between them one value from each of equal stretches of the range.
-        edges = torch.linspace(0, span, count - 1, dtype=torch.float64).round()
-        inner = (edges[:-1] + torch.rand(count - 2, dtype=torch.float64) * edges.diff()).long()
         ends = torch.tensor([summary.low, summary.high])
-        pool = torch.cat([ends, summary.next_low + inner])
+        pool = torch.cat([ends, summary.next_low + spaced_draw(count - 2, span)])
         values = pool[torch.randperm(count)].view(values.shape)
     return values.long().sort(-1).values if summary.ascending else values
 
@@ -100,10 +106,7 @@ def _sparse(spec: TensorSpec, device: torch.device) -> Tensor:
     batch = sparse_shape[:-2] if spec.layout != "sparse_coo" else ()
     plane = sparse_shape[len(batch) :]
     cells, batches = math.prod(plane), math.prod(batch)
-    # One entry from each of equal stretches, so that they are distinct if there is room for that.
-    edges = torch.linspace(0, cells, entries + 1, dtype=torch.float64).floor()
-    jitter = torch.rand(batches, entries, dtype=torch.float64)
-    flat = (edges[:-1] + jitter * edges.diff()).long() + torch.arange(batches)[:, None] * cells
+    flat = spaced_draw(entries, cells, batches) + torch.arange(batches)[:, None] * cells
     indices = torch.zeros(0, flat.numel(), dtype=torch.int64)
     if sparse_shape:
         indices = torch.stack(

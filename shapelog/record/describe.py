@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shapelog import torch_private
+from shapelog.ops import bare_name
 from shapelog.signature import Opaque, Summary, Symbol, TensorSpec, Value, enum_symbol, short_dtype
 from shapelog.torch_private import OpOverload, Parameter
 
@@ -71,7 +72,7 @@ def describe_inputs(
     """Every argument by its schema name, with defaults filled in."""
     parameters = _parameters(op, args, kwargs)
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    overwrites_self = op_name(op).split(".")[1] in _OVERWRITE_SELF
+    overwrites_self = bare_name(op_name(op)) in _OVERWRITE_SELF
     seen: dict[int, tuple[int, TensorSpec]] = {}
     position = -1
 

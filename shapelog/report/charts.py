@@ -237,7 +237,8 @@ def speedups(results: Sequence[Result]) -> go.Figure | None:
             error_y={
                 "array": [(r.speedup_high or r.speedup) - r.speedup for r in rows],
                 "arrayminus": [r.speedup - (r.speedup_low or r.speedup) for r in rows],
-                **{"thickness": 1, "width": 0},
+                "thickness": 1,
+                "width": 0,
             },
             text=[_result_label(r, f"{r.speedup:.2f}x") for r in rows],
             name=_text(f"{impl}: {verdict}"),

@@ -38,7 +38,9 @@ def op_records(selected: Selected, by: str) -> list[dict[str, Any]]:
 
     records = [
         {
-            **{"op": op, "family": family, "count": sum(row["count"] for row in group)},
+            "op": op,
+            "family": family,
+            "count": sum(row["count"] for row in group),
             **{name: total(group, name) for name in RANKINGS[1:]},
             "signatures": len({row["id"] for row in group}),
             "models": sorted({row["model"] for row in group}),

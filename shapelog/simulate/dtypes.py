@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shapelog.ops import family_of
+from shapelog.ops import bare_name, family_of
 from shapelog.trees import leaves
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -33,7 +33,7 @@ _NO_BF16 = (
 
 
 def check_dtypes(op: Any, arguments: dict[str, Any], device: str) -> None:
-    name = str(op).split(".")[1].removesuffix("_")
+    name = bare_name(op).removesuffix("_")
 
     def floats(names: tuple[str, ...] | None) -> list[torch.dtype]:
         tensors = leaves(torch.Tensor, [arguments.get(key) for key in names or arguments])

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shapelog.ops import family_of
+from shapelog.ops import bare_name, family_of
 from shapelog.simulate.layout import CPU, Layout
 
 _INDEX_RESULTS = {"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "mode"}
@@ -15,7 +15,7 @@ _POSITIVE_FAMILIES = {"loss", "reduction", "softmax", "foreach", "random"}
 
 def guess_into(results: list[torch.Tensor], op: Any, arguments: dict[str, Any]) -> None:
     """Fill `results`, which start as zeros. Tensors in `arguments` are given as `Layout`s."""
-    name = str(op).split(".")[1]
+    name = bare_name(op)
     for result in results:
         if 0 in result.stride() and result.numel() > 1:
             continue

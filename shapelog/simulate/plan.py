@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shapelog import torch_private
-from shapelog.ops import family_of
+from shapelog.ops import bare_name, family_of
 from shapelog.simulate.layout import CPU, Layout
 from shapelog.simulate.shapes import infer
 from shapelog.trees import leaves, map_leaves
@@ -57,7 +57,7 @@ def place_results(op: Any, result: Any, device: torch.device, convert: Any) -> t
 
 
 def make_plan(op: Any, arguments: dict[str, Any], device: torch.device) -> Plan:
-    name, family = str(op).split(".")[1], family_of(str(op))
+    name, family = bare_name(op), family_of(str(op))
     parameters = torch_private.parameters(op)
     written = tuple(p.name for p in parameters if p.written and arguments.get(p.name) is not None)
     inputs = leaves(Tensor, arguments)

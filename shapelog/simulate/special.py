@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shapelog import torch_private
+from shapelog.ops import bare_name
 from shapelog.simulate import rnn
 from shapelog.simulate.contents import set_source, source_of, view_of
 from shapelog.simulate.layout import is_dense
@@ -40,7 +41,7 @@ _DECIDED_BY = {
 def launches_no_kernel(op: Any) -> bool:
     if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace in ("profiler", "prim"):
         return True
-    return op.namespace == "aten" and str(op).split(".")[1] in _NO_KERNEL
+    return op.namespace == "aten" and bare_name(op) in _NO_KERNEL
 
 
 def collective_kernel(op: Any, device: torch.device) -> str:

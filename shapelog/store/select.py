@@ -22,8 +22,13 @@ from shapelog.store.run import OPS_MARK
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _CONDITION = re.compile(r"\s*(\w+)\s*(<=|>=|!=|==|=|<|>)\s*(\S+)\s*")
 _COMPARISONS = {
-    **{"=": operator.eq, "==": operator.eq, "!=": operator.ne},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
 }
 
 
@@ -67,9 +72,15 @@ class Tally:
         """What every table of signatures starts from."""
         signature = self.signature
         return {
-            **{"id": signature.id, "op": signature.op, "signature": str(signature)},
-            **{"count": self.count, "models": self.models, "family": self.family},
-            **{"flops": self.flops, "bytes": self.bytes, "simulated": self.simulated},
+            "id": signature.id,
+            "op": signature.op,
+            "signature": str(signature),
+            "count": self.count,
+            "models": self.models,
+            "family": self.family,
+            "flops": self.flops,
+            "bytes": self.bytes,
+            "simulated": self.simulated,
             "caveats": sorted(self.caveats),
         }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shapelog.rebuild.inputs import Draft, is_summarised, rule, spread
-from shapelog.rebuild.tensors import assign, distinct_part
+from shapelog.rebuild.tensors import assign, distinct_part, spaced_draw
 
 
 @rule("embedding _embedding_bag _embedding_bag_forward_only")
@@ -33,10 +33,7 @@ def _along_dimension(draft: Draft) -> None:
 
 
 def _distinct(count: int, bound: int) -> Tensor:
-    """`count` of the numbers below `bound`, in any order: one from each of equal stretches."""
-    edges = torch.linspace(0, bound, count + 1, dtype=torch.float64).floor()
-    chosen = edges[:-1] + torch.rand(count, dtype=torch.float64) * edges.diff()
-    return chosen.long()[torch.randperm(count)]
+    return spaced_draw(count, bound)[torch.randperm(count)]
 
 
 @rule("index_copy scatter")

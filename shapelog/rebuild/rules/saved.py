@@ -2,6 +2,7 @@
 
 import torch
 
+from shapelog.ops import bare_name
 from shapelog.rebuild.inputs import Draft, change, from_forward, probability, rule
 from shapelog.rebuild.resolve import resolve_op
 from shapelog.torch_private import OpOverload
@@ -10,7 +11,7 @@ aten = torch.ops.aten
 
 
 def _forward_of(draft: Draft) -> OpOverload:
-    return resolve_op(f"aten.{draft.signature.op.split('.')[1].removesuffix('_backward')}.default")
+    return resolve_op(f"aten.{bare_name(draft.signature.op).removesuffix('_backward')}.default")
 
 
 @rule("max_pool?d_with_indices_backward")
