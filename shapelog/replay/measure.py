@@ -115,18 +115,27 @@ class Trial:
             [index] = samples
             samples[index] = self._ask(index, "sample_alone", index, min(seconds, 0.25))
         elif samples:
-            order, shuffler = list(samples), random.Random(self._crew.settings.seed)
+            # An order of its own, or one that favours a side would do so for every signature.
+            shuffler = random.Random(f"{self._crew.settings.seed} {self._signature.id}")
             for done in self._rounds(samples, time.monotonic() + seconds):
+                # Shuffled, so that none always inherits another's cache.
+                order = shuffler.sample(list(samples), len(samples))
                 if done % _ROUNDS_PER_PROCESS == 0 and self._crew.renew():
                     self._prepare(math.inf, check=False)
-                shuffler.shuffle(order)  # so that neither always inherits the other's cache
-                for index in order:
-                    if index in self._running():
-                        samples[index].append(self._ask(index, "sample", index))
-                    if index not in self._running():
-                        raise _Lost
+                    self._round(order)  # dropped: whichever goes first now is about 20% slow
+                for index, sample in self._round(order).items():
+                    samples[index].append(sample)
         for index in self._running():
             self.measurements[index].samples_us = samples[index]
+
+    def _round(self, order: list[int]) -> dict[int, float]:
+        found = {}
+        for index in order:
+            if index in self._running():
+                found[index] = self._ask(index, "sample", index)
+            if index not in self._running():
+                raise _Lost
+        return found
 
     def _rounds(self, samples: dict[int, list[float]], deadline: float) -> Iterator[int]:
         """Stops on an interval's width, never on where it lies, which would bias the verdict."""
