@@ -68,6 +68,8 @@ def test_merged_logs_take_no_new_runs_and_logs_folders_take_no_results(cli):
     merge_logs(LOGS, Path("merged/all.parquet"))
     cli("harvest", "--models", "resnet18", "--logs", "merged").refused("merged logs")
     cli("replay", "mm", "--out", LOGS / "results.parquet").refused("logs folder")
+    Path("link.csv").symlink_to(LOGS / "shapes.csv")
+    cli("export", "mm", "--format", "csv", "--out", "link.csv").refused("logs folder")
     cli("export", "mm", "--format", "csv", "--out", log).refused("would be lost")
 
 

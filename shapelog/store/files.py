@@ -32,17 +32,17 @@ def prepare_file(path: Path) -> None:
     is_stream = path.parent in (Path("/dev"), Path("/dev/fd"))  # even if redirected to a file
     if is_stream or (path.exists() and not path.is_file()):  # `atomic` would replace it
         raise ShapeLogError(f"{path} is a pipe or a device; name a file instead")
-    prepare_folder(_behind_links(path).parent)
+    prepare_folder(behind_links(path).parent)
 
 
-def _behind_links(path: Path) -> Path:
+def behind_links(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden path beside `path`, which takes its place once the body has finished."""
-    target = _behind_links(path)
+    target = behind_links(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from shapelog.errors import ShapeLogError
-from shapelog.store.files import prepare_file, prepare_folder
+from shapelog.store.files import behind_links, prepare_file, prepare_folder
 from shapelog.store.parquet import write_parquet
 from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.read import open_log, read_rows
@@ -48,8 +48,9 @@ def prepare_output(path: Path) -> None:
     """Check where a file that is not a log is to go. Beside logs, it would break their table."""
     if _is_log(path):
         raise ShapeLogError(f"{path} is a log, and would be lost; name another file")
-    if (path.parent / STATUS_FOLDER).is_dir():
-        raise ShapeLogError(f"{path.parent} is a logs folder; write {path.name} somewhere else")
+    folder = behind_links(path).parent
+    if (folder / STATUS_FOLDER).is_dir():
+        raise ShapeLogError(f"{folder} is a logs folder; write {path.name} somewhere else")
     prepare_file(path)
 
 
