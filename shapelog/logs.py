@@ -67,7 +67,8 @@ def load(path: str | Path | None = None, op: str | None = None) -> "pd.DataFrame
     selected = select(locate(path), Selection(ops=op or "all"), without=())
     rows = selected.rows
     lists = [column.name for column in rows.schema if pa.types.is_list(column.type)]
-    frame = rows.drop_columns(lists).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+    frame = rows.drop_columns(lists).to_pandas(types_mapper=nullable.get)
     for name in lists:
         # A batch at a time: many lists alive at once would set off Python's garbage collector.
         batches = (batch[name].to_pylist() for batch in rows.to_batches(100))

@@ -83,7 +83,7 @@ def test_a_folder_stays_one_table_and_loses_nothing():
     add_run()
 
     assert (header(first)["source"], header(first)["label"]) == ("abc", "kept")
-    assert "source" not in header(last) and header(last)["format"] == 2
+    assert "source" not in header(last) and header(last)["format"] == 3
     migrated = pq.read_table(first)
     assert migrated.schema.metadata[b"owner"] == b"me" and first.stat().st_mode & 0o777 == 0o640
     for name in set(table.column_names) - {"family", "flops", "bytes"}:

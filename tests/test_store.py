@@ -141,7 +141,7 @@ def test_foreign_damaged_and_newer_files_are_named(cli):
     log = store()
     pd.DataFrame({"a": [1]}).to_parquet("foreign.parquet")
     Path("cut.parquet").write_bytes(log.read_bytes()[:-9])
-    write_parquet(Path("newer.parquet"), pq.read_table(log), {"kind": "log", "format": 3})
+    write_parquet(Path("newer.parquet"), pq.read_table(log), {"kind": "log", "format": 4})
     for name, cause in [
         ("foreign", "not a shapelog"),
         ("cut", "damaged"),

@@ -15,7 +15,7 @@ from shapelog.estimator.calls import Array
 from shapelog.estimator.shares import RowTimes
 from shapelog.ops.cost import Costs
 from shapelog.signature import Signature
-from shapelog.store.columns import lists_hold, take_rows
+from shapelog.store.columns import counts_per_step, lists_hold, take_rows
 from shapelog.store.derive import parse_call
 from shapelog.store.run import FAILED_CALL
 
@@ -50,6 +50,7 @@ class CallStats:
     estimated_us: float | None = None  # of one call, on that card
     measured_us: float | None = None  # the mean of one call, if a trace measured it
     is_timed_by_measurement: bool = False  # whether `time_share` rests on that
+    count_per_step: float = 0.0  # its calls in one step of each run, which is what times count
 
     @property
     def count(self) -> int:
@@ -103,7 +104,7 @@ class _StoredCallStats(CallStats):
 
 
 _COLUMNS = (
-    *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count"),
+    *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count", "steps"),
     *("caveats", "device", "execution", "measured_us", *RunSizes._fields),
 )
 
@@ -136,6 +137,11 @@ class CallTable(Sequence[CallStats]):
     @property
     def counts(self) -> Array:
         return self._reduced(np.add, self.rows["count"].to_numpy())
+
+    @property
+    def counts_per_step(self) -> Array:
+        """The calls of each in one step of every run."""
+        return self._reduced(np.add, counts_per_step(self.rows))
 
     @property
     def time_shares(self) -> Array:
@@ -228,6 +234,7 @@ class CallTable(Sequence[CallStats]):
             stats.user_costs = costs.given
         for row in rows:
             stats.calls_by_model[row["model"]] += row["count"]
+            stats.count_per_step += row["count"] / max(row["steps"] or 1, 1)
             stats.caveats.update(row["caveats"] or ())
             stats.simulated |= row["execution"] == "simulated"
         self._add_times(stats, rows)

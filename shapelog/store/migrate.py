@@ -34,7 +34,7 @@ def write_rows(
 
 def is_outdated(schema: pa.Schema, header: dict) -> bool:
     ours = pa.schema(column for column in schema if column.name in SCHEMA.names)
-    return not has_current_costs(header) or not ours.equals(SCHEMA)
+    return header.get("format") != FORMAT or not has_current_costs(header) or ours != SCHEMA
 
 
 def migrate(path: Path) -> None:
@@ -56,7 +56,7 @@ def migrate(path: Path) -> None:
 
 def _users_columns(stored: pa.Table, header: dict, rows: pa.Table) -> list[str]:
     ours = own_columns(stored.schema, header)
-    if header.get("format") != FORMAT:  # a column `m` is the user's, unless it says what ours does
+    if header.get("format", 1) == 1:  # a column `m` is the user's, unless it says what ours does
         differing = [
             name
             for name in STORED_SIZES

@@ -16,14 +16,17 @@ from shapelog.store.columns import conform
 from shapelog.store.copies import Holder, Repeat, repeats
 from shapelog.store.derive import SOURCE_COLUMNS, derive, with_column
 from shapelog.store.parquet import open_attachment, open_parquet
-from shapelog.store.places import log_files
+from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.schema import (
     ADDED_IN_FORMAT_2,
+    ADDED_IN_FORMAT_3,
     COST_COLUMNS,
     DESCRIPTIVE_COLUMNS,
     FORMAT,
+    FORMAT_1,
     SCHEMA,
 )
+from shapelog.store.status import gpu_peaks
 
 _ESSENTIAL = ("op", "args", "count")  # all else can be derived, or done without
 _NAMED_AFTER_FILE = ("run", "model")  # where a file lacks them
@@ -41,13 +44,18 @@ def open_log(path: Path) -> Iterator[tuple[pq.ParquetFile, dict]]:
 
 def has_current_costs(header: dict) -> bool:
     stamp = header.get("rules")
-    return header.get("format") == FORMAT and isinstance(stamp, int) and stamp >= RULES_VERSION
+    return header.get("format", 1) > 1 and isinstance(stamp, int) and stamp >= RULES_VERSION
 
 
 def own_columns(schema: pa.Schema, header: dict) -> list[str]:
     """The file's columns that mean what ours do. A user may have used a name before we did."""
     names = [name for name in SCHEMA.names if name in schema.names]
     if header.get("format") == FORMAT:
+        return names
+    is_whole_old_log = set(FORMAT_1) <= set(names) and len(ADDED_IN_FORMAT_3.keys() & names) < 3
+    if header or is_whole_old_log:
+        names = [name for name in names if name not in ADDED_IN_FORMAT_3]
+    if header.get("format") == 2:
         return names
     if header or not {"tp", "measured_us", "kernels"} <= set(names):  # it began in format 1
         taken = {c.name for c in schema if ADDED_IN_FORMAT_2.get(c.name, c.type) != c.type}
@@ -128,6 +136,12 @@ def _runs_in(path: Path, version: object) -> tuple[str, ...]:
     return tuple(pc.unique(_read_file(path, ["run"], None)["run"]).to_pylist())
 
 
+@functools.lru_cache(maxsize=8)
+def _peaks_in(folder: Path, version: object) -> tuple[pa.Array, pa.Array]:
+    peaks = gpu_peaks(folder)
+    return pa.array(peaks, pa.string()), pa.array(peaks.values(), pa.int64())
+
+
 def _holder(path: Path, run: str) -> Holder:
     columns = ["op", "args", "phase", "count"]
     rows = _read_file(path, ["run", *columns], None).filter(pc.field("run") == run)
@@ -157,11 +171,17 @@ def _read_file(
         derivable = (*DESCRIPTIVE_COLUMNS, *COST_COLUMNS)
         to_derive = [name for name in columns if name in derivable and name not in usable]
         needed = {"op", *columns, *(SOURCE_COLUMNS if to_derive else ())}
+        if lacks_peak := "gpu_peak_bytes" in needed - set(usable):
+            needed.add("run")
         rows = _stored_rows(file, [name for name in usable if name in needed], ops)
 
     for name in needed - {*rows.column_names, *to_derive}:
         stand_in = path.stem if name in _NAMED_AFTER_FILE else None
-        rows = with_column(rows, name, [stand_in] * rows.num_rows)
+        cell = pa.scalar(stand_in, SCHEMA.field(name).type)
+        rows = with_column(rows, name, pa.repeat(cell, rows.num_rows))
+    if lacks_peak:
+        runs, peaks = _peaks_in(path.parent, _version(path.parent / STATUS_FOLDER))
+        rows = with_column(rows, "gpu_peak_bytes", peaks.take(pc.index_in(rows["run"], runs)))
     if to_derive:
         rows = derive(path, rows, to_derive)
     return rows.select(columns)

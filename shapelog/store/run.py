@@ -24,7 +24,7 @@ def is_simulated_process() -> bool:
 
 @dataclass(frozen=True)
 class Entry:
-    """One signature in one phase."""
+    """One signature in one phase, under one setting of TF32."""
 
     signature: Signature
     phase: str | None
@@ -34,6 +34,7 @@ class Entry:
     user_costs: str | None = None  # what a `cost_rule` gave, in the process that has the rule
     measured_us: float | None = None  # from an imported trace: the mean GPU time of one call
     kernels: tuple[str, ...] = ()  # and the kernels that it launched
+    tf32: bool | None = None  # whether an fp32 call was allowed TF32; None if unknown or moot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,9 @@ class Run:
     execution: str
     source: str | None = None  # a digest of the script or file that it came from, with arguments
     precision: str | None = None
+    steps: int | None = None  # how many whole steps the counts hold; unknown is taken as one
     gpu_peak_bytes: int | None = None  # the most that torch's allocator had handed out
+    gpu_reserved_bytes: int | None = None  # the most that it had taken from the driver
     caveats: tuple[str, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict, hash=False)
 

@@ -1,4 +1,4 @@
-"""Format 2: the columns of a log file, and how a run's counts become rows."""
+"""Format 3: the columns of a log file, and how a run's counts become rows."""
 
 import functools
 import json
@@ -13,9 +13,9 @@ from shapelog.ops.user_rules import STORED_SIZES, parse_user_costs
 from shapelog.signature import Signature
 from shapelog.store.run import Entry, Run
 
-FORMAT = 2
+FORMAT = 3
 _SHAPES = pa.list_(pa.list_(pa.int64()))
-_FORMAT_1 = {
+FORMAT_1 = {
     "id": pa.string(),
     "run": pa.string(),
     "op": pa.string(),
@@ -51,7 +51,13 @@ ADDED_IN_FORMAT_2 = {
     "kernels": pa.list_(pa.string()),
     "user_costs": pa.string(),
 }
-SCHEMA = pa.schema(_FORMAT_1 | ADDED_IN_FORMAT_2)
+ADDED_IN_FORMAT_3 = {
+    "steps": pa.int64(),
+    "gpu_peak_bytes": pa.int64(),
+    "gpu_reserved_bytes": pa.int64(),
+    "tf32": pa.bool_(),
+}
+SCHEMA = pa.schema(FORMAT_1 | ADDED_IN_FORMAT_2 | ADDED_IN_FORMAT_3)
 
 # These follow from `op` and `args`, and never change.
 DESCRIPTIVE_COLUMNS = (
@@ -63,6 +69,7 @@ COST_COLUMNS = ("family", "flops", "bytes", *STORED_SIZES)
 _RUN_COLUMNS = (
     *("model", "suite", "mode", "device", "gpu", "execution"),
     *("dtype", "precision", "batch_size", "seq_len", "tp"),
+    *("steps", "gpu_peak_bytes", "gpu_reserved_bytes"),
 )
 
 
@@ -86,6 +93,7 @@ def _row(entry: Entry, run: Run) -> dict[str, Any]:
         "measured_us": entry.measured_us,
         "kernels": entry.kernels or ([] if entry.measured_us == 0 else None),
         "user_costs": user_costs,
+        "tf32": entry.tf32,
         **descriptive_cells(signature),
         **cost_cells(Costs(signature, parse_user_costs(user_costs))),
     }
@@ -119,12 +127,14 @@ def _int64(number: int | None) -> int | None:
 
 @functools.cache
 def pandas_metadata(schema: pa.Schema = SCHEMA) -> dict[bytes, bytes]:
-    """What tells pandas to keep integer columns with nulls as integers."""
+    """What tells pandas to keep the types of integer and boolean columns with nulls."""
     import pandas as pd
 
     def dtype(column: pa.Field) -> str:
         if column.type == pa.int64():
             return "Int64" if column.nullable and column.name != "count" else "int64"
+        if column.name == "tf32":
+            return "boolean"
         return {pa.float64(): "float64", pa.bool_(): "bool"}.get(column.type, "object")
 
     empty = pd.DataFrame({column.name: pd.Series(dtype=dtype(column)) for column in schema})

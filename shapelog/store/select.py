@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from shapelog import limits
 from shapelog.cards import Card
 from shapelog.errors import ShapeLogError, unknown
+from shapelog.estimator.calls import Array
 from shapelog.estimator.shares import RowTimes, row_times
 from shapelog.estimator.times import Workload
 from shapelog.names import match_names, split_list
@@ -22,7 +23,7 @@ from shapelog.ops.family import Sizes
 from shapelog.ops.fused import names_patterns
 from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.calls import CallStats, CallTable, masks_of
-from shapelog.store.columns import lists_hold
+from shapelog.store.columns import counts_per_step, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
 from shapelog.store.matching import match_models, wanted_sizes
 from shapelog.store.patterns import EagerWorkload, are_patterns, in_wanted_phase
@@ -74,6 +75,11 @@ class Selected:
     def workload_of(self, rows: pa.Table) -> Workload:
         kind = EagerWorkload if pc.any(are_patterns(rows)).as_py() else Workload
         return kind(rows, functools.partial(parse_call, self.path))
+
+    @functools.cached_property
+    def counts_per_step(self) -> Array:
+        """Each row's calls in one step of its run, which is what every time is for."""
+        return counts_per_step(self.rows)
 
     @functools.cached_property
     def times(self) -> RowTimes:

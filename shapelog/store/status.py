@@ -1,5 +1,6 @@
 """How each run went, kept as JSON in the `_runs` folder of its logs."""
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from shapelog.store.matching import match_models, wanted_sizes
 from shapelog.store.places import STATUS_FOLDER
 from shapelog.store.run import Run
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +34,10 @@ class Status:
     tp: int | None = None
     calls: int | None = None
     signatures: int | None = None
+    steps: int | None = None
     peak_bytes: int | None = None  # of the worker's own memory, on the host
     gpu_peak_bytes: int | None = None
+    gpu_reserved_bytes: int | None = None
     source: str | None = None  # as in `Run`
     caveats: list[str] = field(default_factory=list)
     notes: list[str] = field(
@@ -79,6 +82,16 @@ def read_statuses(folder: Path) -> list[Status]:
     found = [status for path in (folder / STATUS_FOLDER).glob("*.json") for status in _read(path)]
     latest = {status.run: status for status in sorted(found, key=lambda status: status.finished)}
     return sorted(latest.values(), key=_listing_order)
+
+
+def gpu_peaks(folder: Path) -> dict[str, int]:
+    """By run, for the logs of formats 1 and 2, which lack theirs. A damaged status gives none."""
+    found = []
+    for path in (folder / STATUS_FOLDER).glob("*.json"):
+        with contextlib.suppress(ShapeLogError):
+            found += _read(path)
+    by_age = sorted(found, key=lambda status: status.finished)
+    return {s.run: s.gpu_peak_bytes for s in by_age if isinstance(s.gpu_peak_bytes, int)}
 
 
 def _listing_order(status: Status) -> tuple:
