@@ -15,10 +15,11 @@ from shapelog.errors import ShapeLogError
 from shapelog.estimator.calls import Array, codes
 from shapelog.estimator.constants import fitted_key, interval
 from shapelog.names import split_list
+from shapelog.signature.caveats import Bearing, Caveat, bearing_on
 from shapelog.speedups import parse_speedups, row_speedups
 from shapelog.store.columns import take_rows
 from shapelog.store.places import locate
-from shapelog.store.run import INCOMPLETE, OPS_MARK, PARTIAL
+from shapelog.store.run import OPS_MARK
 from shapelog.store.select import Selected, select, selection_of
 from shapelog.store.status import read_statuses
 from shapelog.text import plural
@@ -31,7 +32,7 @@ _USABLE_MEMORY = 0.98  # the driver and the CUDA context take the rest
 _GUESS_FACTOR = 3  # how far off the time of an op without a rule is taken to be
 _NOTABLE_SHARE = 0.01
 _RUN_COLUMNS = ("run", "model", "mode", "dtype", "batch_size", "seq_len", "tp")
-_LOSSY_CAVEATS = {PARTIAL, INCOMPLETE, "compiled"}
+_LOSSY_CAVEATS = set(bearing_on(Caveat, Bearing.LACKS_CALLS))
 
 # What a note says of the runs that it applies to. `{}` stands for those runs.
 _TRAINING = "the interval is wide for {}: no training step was in the fit"

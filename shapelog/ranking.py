@@ -11,9 +11,9 @@ from shapelog.errors import ShapeLogError
 from shapelog.estimator.calls import Array
 from shapelog.names import split_list
 from shapelog.ops import op_matcher
+from shapelog.signature.caveats import Caveat
 from shapelog.store.calls import CallStats, CallTable, greatest_first
 from shapelog.store.columns import lists_hold
-from shapelog.store.run import INCOMPLETE
 from shapelog.store.select import is_id
 from shapelog.text import percent, plural
 from shapelog.workers.shards import take_shard
@@ -84,7 +84,7 @@ def most_important(
         notes.append(f"left out {plural(views, 'view')}, as they run no kernel; add `view` to OPS")
     chosen = ranking
     if cover is not None:
-        if candidates.any_row(lists_hold(calls.rows["caveats"], [INCOMPLETE])).any():
+        if candidates.any_row(lists_hold(calls.rows["caveats"], [Caveat.INCOMPLETE])).any():
             notes.append("some of a trace's GPU time is in no row of the log, and so in no share")
         if cover < 1:
             chosen = ranking.first(1 + int(np.searchsorted(ranking.running, cover * ranking.total)))

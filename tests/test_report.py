@@ -14,7 +14,7 @@ from report_pages import MANY, SHARED, write_logs
 
 from shapelog.ops.brief import main_dtype
 from shapelog.report.page import calls
-from shapelog.report.page.caveats import MEANINGS
+from shapelog.signature.caveats import Caveat
 from shapelog.store.select import Selection, select
 
 
@@ -93,4 +93,4 @@ def test_the_page_explains_every_caveat_in_the_manual():
     manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     tables = re.findall(r"^\| caveat \|.*?\n\n", manual + "\n\n", re.MULTILINE | re.DOTALL)
     documented = set(re.findall(r"^\| `([\w-]+)` \|", "".join(tables), re.MULTILINE))
-    assert documented == set(MEANINGS)
+    assert documented == set(Caveat)

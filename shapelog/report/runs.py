@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shapelog.cards import CARDS
 from shapelog.signature import Signature
-from shapelog.store.run import PARTIAL
+from shapelog.signature.caveats import Caveat
 from shapelog.store.status import Status
 from shapelog.text import plural, printable, table, wrap
 
@@ -70,11 +70,11 @@ def script_notes(status: Status, failed_call: Signature | None, logs: Path) -> l
     """What `record` says when it ends."""
     notes = []
     log = logs / (status.log_file or "")
-    if "inductor-off" in status.caveats:
+    if Caveat.INDUCTOR_OFF in status.caveats:
         notes.append("Inductor was turned off, so the log has the calls that it would have fused")
     if status.log_file:
         counts = f"{status.calls:,} calls of {status.signatures:,} signatures"
-        partial = "the partial log " if PARTIAL in status.caveats else ""
+        partial = "the partial log " if Caveat.PARTIAL in status.caveats else ""
         notes.append(f"recorded {counts} in {partial}{log}")
     if failed_call is not None and status.log_file:
         export = f"export {failed_call.id} --logs {shlex.quote(str(log))} --format script"

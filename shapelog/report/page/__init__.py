@@ -15,10 +15,10 @@ from plotly.offline import get_plotlyjs
 
 from shapelog.replay.files import Saved
 from shapelog.report.page.calls import pack_calls
-from shapelog.report.page.caveats import MEANINGS
 from shapelog.report.page.patterns import pack_patterns
 from shapelog.report.page.results import pack_results
 from shapelog.report.page.runs import pack_runs
+from shapelog.signature.caveats import Bearing, Caveat, bearing_on
 from shapelog.store.files import atomic
 from shapelog.store.select import Selected
 from shapelog.store.status import Status
@@ -50,7 +50,8 @@ def write_page(
         "calls": calls,
         "patterns": fused,
         "results": pack_results(saved) if saved else None,
-        "caveats": MEANINGS,
+        "caveats": {caveat: caveat.sentence for caveat in Caveat},
+        "lossyCaveats": bearing_on(Caveat, Bearing.LACKS_CALLS),
         "logFlags": log_flags,
     }
     environment = jinja2.Environment(

@@ -1,6 +1,5 @@
 // The selected runs: first what is missing from them, then what they hold and what was stood in for.
 
-const LOSSY_CAVEATS = ["partial", "incomplete", "compiled"];
 const GAP_KINDS = ["failed", "has gaps", "skipped"];
 const GAP_TONES = {"failed": "bad", "has gaps": "slow"};
 
@@ -54,7 +53,7 @@ function selectGaps(filters, runs) {
   const unfinished = data.runs.filter((run) => run.status !== "ok" && runPasses(run, filters));
   const gaps = unfinished.map((run) => ({run, kind: run.status, reason: run.reason}));
   for (const {run, caveats} of runs.filter(({run}) => run.status === "ok")) {
-    const reasons = caveats.filter((name) => LOSSY_CAVEATS.includes(name)).map(meaningOf);
+    const reasons = caveats.filter((name) => data.lossyCaveats.includes(name)).map(meaningOf);
     if (run.only_ops) reasons.push(`Only these ops were recorded: ${run.only_ops}.`);
     if (reasons.length) gaps.push({run, caveats, kind: "has gaps", reason: reasons.join(" ")});
   }
