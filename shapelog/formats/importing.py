@@ -103,6 +103,7 @@ def _run_of(parsed: Parsed, path: Path, model: str | None) -> Run:
         execution="imported",
         source=source_digest(str(path.resolve())),
         precision=judge_precision(parsed.entries),
+        steps=parsed.steps,
         caveats=(*parsed.caveats, *(parsed.gpu_time.caveats if parsed.gpu_time else ())),
         # The source does not say what recorded it; this torch only named the arguments.
         versions={"shapelog": versions()["shapelog"], "schemas": versions()["torch"]},

@@ -47,6 +47,7 @@ class Parsed:
     gpu: str | None = None
     gpu_time: GpuTime | None = None
     notes: tuple[str, ...] = ()
+    steps: int | None = None  # as in `Run`
 
 
 def expect(value: object, kind: type[T], what: str) -> T:

@@ -104,7 +104,8 @@ class _StoredCallStats(CallStats):
 
 
 _COLUMNS = (
-    *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count", "steps"),
+    *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count"),
+    *("steps", "count_per_step"),
     *("caveats", "device", "execution", "measured_us", *RunSizes._fields),
 )
 
@@ -234,7 +235,8 @@ class CallTable(Sequence[CallStats]):
             stats.user_costs = costs.given
         for row in rows:
             stats.calls_by_model[row["model"]] += row["count"]
-            stats.count_per_step += row["count"] / max(row["steps"] or 1, 1)
+            mean = row["count"] / max(row["steps"] or 1, 1)
+            stats.count_per_step += mean if row["count_per_step"] is None else row["count_per_step"]
             stats.caveats.update(row["caveats"] or ())
             stats.simulated |= row["execution"] == "simulated"
         self._add_times(stats, rows)

@@ -23,6 +23,15 @@ def is_simulated_process() -> bool:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """A place in a program, and how many of an entry's calls it made."""
+
+    module: str | None  # the innermost, by its path in the model
+    source: str | None  # `FILE:LINE` of the innermost frame outside torch
+    count: int
+
+
+@dataclass(frozen=True)
 class Entry:
     """One signature in one phase, under one setting of TF32."""
 
@@ -35,6 +44,8 @@ class Entry:
     measured_us: float | None = None  # from an imported trace: the mean GPU time of one call
     kernels: tuple[str, ...] = ()  # and the kernels that it launched
     tf32: bool | None = None  # whether an fp32 call was allowed TF32; None if unknown or moot
+    count_per_step: float | None = None  # where that is not `count` over the run's steps
+    origins: tuple[Origin, ...] = ()  # their counts add up to `count`, if there are any
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,10 @@ ADDED_IN_FORMAT_3 = {
     "gpu_peak_bytes": pa.int64(),
     "gpu_reserved_bytes": pa.int64(),
     "tf32": pa.bool_(),
+    "count_per_step": pa.float64(),
+    "origins": pa.list_(
+        pa.struct({"module": pa.string(), "source": pa.string(), "count": pa.int64()})
+    ),
 }
 SCHEMA = pa.schema(FORMAT_1 | ADDED_IN_FORMAT_2 | ADDED_IN_FORMAT_3)
 
@@ -94,6 +98,8 @@ def _row(entry: Entry, run: Run) -> dict[str, Any]:
         "kernels": entry.kernels or ([] if entry.measured_us == 0 else None),
         "user_costs": user_costs,
         "tf32": entry.tf32,
+        "count_per_step": entry.count_per_step,
+        "origins": [vars(origin) for origin in entry.origins] or None,
         **descriptive_cells(signature),
         **cost_cells(Costs(signature, parse_user_costs(user_costs))),
     }

@@ -39,7 +39,7 @@ _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _RETIRED_FILE = "_retired.parquet"  # in a folder: rows that only their ids select
 _INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run"]  # which names are sought in
 # The columns that neither estimates nor `call_stats` use.
-DETAILS = ("versions", "signature", "module", "kernels", "precision")
+DETAILS = ("versions", "signature", "module", "kernels", "precision", "origins")
 _NULL = "none"  # how a filter names a null
 
 
@@ -147,7 +147,7 @@ def select(
     path: Path,
     selection: Selection,
     beside: Path | None = None,
-    without: Collection[str] = ("versions",),
+    without: Collection[str] = ("versions", "origins"),
 ) -> Selected:
     """The rows of a log file or folder that pass the filters, `without` some columns.
 
