@@ -24,6 +24,20 @@ _DEVICE_LIMIT = re.compile(
     r"|only support fp16 and bf16|only supports float16 and bfloat16|no kernel found to launch"
 )
 _NO_KERNEL = re.compile(r"not implemented for '|Could not run '")
+_CARD_LACKS = re.compile(
+    # torch's own checks of the card, and those of the cuDNN front end that it carries.
+    r"(only supported|supported only|not supported|requires|doesn't support)"
+    r".{0,60}compute capability|only supports (Ampere|gpu architectures)|requires SM\d+"
+    r"|(only|not) supported (on|in|for) (CUDA for )?(Hopper|Blackwell|SM ?\d|B200|ROCm|gfx)"
+    r"|not currently supported on your device|supports nested tensors on SM"
+    r"|on SM [\d./x]+ does not support|on gpu architectures in the range"
+    # The runtime and the libraries, when they hold no code for the card.
+    r"|no kernel image is available|no kernel found to launch|_STATUS_ARCH_MISMATCH"
+    r"|hipErrorNoBinaryForGpu"
+    # Triton and ptxas, given a dtype or an instruction of a later card.
+    r"|not supported in this architecture|requires \.target sm_",
+    re.IGNORECASE,
+)
 _NO_ATTENTION_BACKEND = re.compile(r"No (available kernel|viable backend)")
 _ABOUT_OTHER_BACKENDS = re.compile(r"not used because|runtime disabled")
 
@@ -31,6 +45,11 @@ _ABOUT_OTHER_BACKENDS = re.compile(r"not used because|runtime disabled")
 def is_device_limit(error: Exception) -> bool:
     """Whether a kernel refused a call that is valid on another device, or in another dtype."""
     return bool(_DEVICE_LIMIT.search(str(error)))
+
+
+def card_lacks_op(error: BaseException) -> bool:
+    """Whether a valid call was refused because it needs another generation or make of GPU."""
+    return bool(_CARD_LACKS.search(str(error)))
 
 
 def lacks_kernel(error: BaseException) -> bool:

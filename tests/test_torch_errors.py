@@ -1,5 +1,8 @@
 """Each kind of error that is known by its wording is provoked here, so that a new torch shows."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -55,3 +58,35 @@ def test_a_missing_kernel_is_told_from_a_models_refusal():
     assert torch_errors.lacks_kernel(raised(lambda: ids.softmax(0)))
     assert torch_errors.lacks_kernel(raised(lambda: ids.to_sparse().cumsum(0)))
     assert not torch_errors.lacks_kernel(NotImplementedError("Training is not implemented."))
+
+
+# No error of these can be provoked without the card, so each is looked up in torch's own library.
+CARD_REFUSALS = [
+    "FlashAttention only supports Ampere GPUs or newer.",
+    "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0",
+    "torch._scaled_grouped_mm is only supported on CUDA devices with compute capability",
+    "Rowwise scaling is not currently supported on your device",
+    "scaling only supported in CUDA for SM90",
+    "MXFP4 scaling only supported in CUDA for B200/B300",
+    "Supported only on GPUs with compute capability 8.x",
+    "SDPA FP16/BF16 requires SM80 (Ampere) or newer architecture",
+    "cuFFT doesn't support bfloat16 with compute capability less than SM_80",
+    "cutlassF: no kernel found to launch!",
+    "CUBLAS_STATUS_ARCH_MISMATCH",
+]
+
+
+def test_an_op_that_the_card_lacks_is_told_from_a_fault():
+    assert all(torch_errors.card_lacks_op(ValueError(text)) for text in CARD_REFUSALS)
+    x = torch.ones(4, 4)
+    faults = [raised(lambda: x @ x[:3]), RuntimeError("CUDA error: an illegal memory access")]
+    faults += [RuntimeError("LocalAttention only supported in causal mode")]
+    assert not any(map(torch_errors.card_lacks_op, faults))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.version.cuda or torch.__version__ < "2.14", reason="another torch")
+def test_those_refusals_are_torchs_own_words():
+    path = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library:
+        assert [text for text in CARD_REFUSALS if library.find(text.encode()) < 0] == []

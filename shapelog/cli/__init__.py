@@ -8,6 +8,7 @@ import typer
 
 from shapelog.cli import estimate, formats, harvest, profile, replay, report, show, verify
 from shapelog.cli.output import ClosedPipe, note
+from shapelog.cli.repeats import with_repeatable_flags
 from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.version import __version__
 
@@ -36,7 +37,8 @@ _COMMANDS: dict[str, Callable] = {
 }
 for _name, _command in _COMMANDS.items():
     # After the script's name, every word is the script's own.
-    app.command(_name, context_settings={"allow_interspersed_args": _name != "record"})(_command)
+    _settings = {"allow_interspersed_args": _name != "record"}
+    app.command(_name, context_settings=_settings)(with_repeatable_flags(_command))
 
 
 @app.callback(invoke_without_command=True)

@@ -43,17 +43,14 @@ def emit(text: str | Sequence[str]) -> None:
 
 
 def with_progress(work: Any, total: int, unit: str) -> Iterator[Any]:
-    """A generator's items under a bar. It is closed however the loop ends, to stop its workers."""
+    """A generator's items, under a bar if standard error is a terminal.
+
+    The generator is closed however the loop ends, to stop its workers.
+    """
     from tqdm import tqdm
 
-    with closing(work):
-        # In a log file the bar cannot be erased, so it starts late and is redrawn seldom.
-        live = sys.stderr.isatty()
-        first, intervals = [], {}
-        if not live:
-            first = list(itertools.islice(work, 1))
-            intervals = {"mininterval": 30, "maxinterval": 30}
-        with tqdm(total=total, unit=unit, leave=not live, file=sys.stderr, **intervals) as bar:
-            for item in itertools.chain(first, work):
-                bar.update()
-                yield item
+    bar = tqdm(total=total, unit=unit, leave=False, file=sys.stderr, disable=None)
+    with closing(work), bar:
+        for item in work:
+            bar.update()
+            yield item

@@ -16,7 +16,7 @@ from shapelog.rebuild.resolve import CannotRebuild
 from shapelog.rebuild.triton_op import TritonOp
 from shapelog.record.describe import describe_outputs
 from shapelog.signature import Signature, TensorSpec, Value, tensors_in
-from shapelog.torch_errors import is_device_limit, lacks_gpu, lacks_meta_kernel
+from shapelog.torch_errors import card_lacks_op, is_device_limit, lacks_gpu, lacks_meta_kernel
 from shapelog.torch_private import PythonOp
 from shapelog.verify import collectives
 
@@ -65,7 +65,9 @@ def _run(signature: Signature, device: str) -> tuple[str, str | None]:
             torch.cuda.synchronize()
     except torch.OutOfMemoryError:
         return "shape-only", f"does not fit in the {device} device's memory"
-    except (InvalidInputs, RuntimeError) as error:
+    except Exception as error:  # torch's checks also raise ValueError, and Triton its own kinds
+        if device == "cuda" and card_lacks_op(error):
+            return "skipped", f"this GPU cannot run it: {first_line(error, 160)}"
         if device == "cpu" and lacks_gpu(error):
             return "shape-only", "needs cuda"
         if moved and is_device_limit(error):
