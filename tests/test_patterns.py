@@ -2,6 +2,7 @@
 
 import gc
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pandas as pd
@@ -18,6 +19,7 @@ from shapelog.ops.fused import is_backward
 from shapelog.patterns.graph import Call
 from shapelog.rebuild.call import op_of, rebuild
 from shapelog.rebuild.resolve import CannotRebuild
+from shapelog.record.threads import following_threads
 from shapelog.signature import Signature
 from shapelog.signature.pattern import Step, variable
 from shapelog.store.derive import with_column
@@ -25,6 +27,7 @@ from shapelog.store.read import read_patterns
 from shapelog.store.select import Selected
 
 WIDTH, EPS = 8, 1e-5
+HALVES, ALTERNATE = (slice(4), slice(4, 8)), (slice(0, 8, 2), slice(1, 8, 2))
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -85,6 +88,31 @@ def pairs_to_halves(x, cos, sin):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def assigned(first, second, in_place=False):
+    def rotate(x, cos, sin):
+        result = x if in_place else torch.empty_like(x)
+        a = x[..., first].clone() if in_place else x[..., first]
+        result[..., first] = a * cos - x[..., second] * sin
+        result[..., second] = x[..., second] * cos + a * sin
+        return result
+
+    return rotate
+
+
+def assigned_rotation(x, cos, sin):
+    rotated = torch.empty_like(x)
+    rotated[..., HALVES[1]] = x[..., HALVES[0]]
+    rotated[..., HALVES[0]] = -x[..., HALVES[1]]
+    return x * cos + rotated * sin
+
+
+def assigned_columns(x, cos, sin):
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    pairs = torch.empty(*a.shape, 2, dtype=x.dtype)
+    pairs[..., 0], pairs[..., 1] = a * cos - b * sin, b * cos + a * sin
+    return pairs.flatten(-2)
+
+
 def complex_product(x, cos, sin):
     numbers = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(numbers * torch.complex(cos, sin)).flatten(-2).type_as(x)
@@ -137,6 +165,11 @@ SPELLINGS = {
         (two_columns, lambda: rope_inputs(WIDTH // 2, torch.float32), PAIRS),
         (complex_product, lambda: rope_inputs(WIDTH // 2, torch.float32), PAIRS),
         (pairs_to_halves, lambda: rope_inputs(WIDTH // 2), PAIRS | {"deinterleave": True}),
+        (assigned(*HALVES), lambda: rope_inputs(WIDTH // 2), {}),
+        (assigned(*HALVES), lambda: rope_inputs(WIDTH // 2, torch.float32), {}),
+        (assigned(*ALTERNATE), lambda: rope_inputs(WIDTH // 2), PAIRS),
+        (assigned_rotation, lambda: rope_inputs(WIDTH), {}),
+        (assigned_columns, lambda: rope_inputs(WIDTH // 2), PAIRS),
     ],
     "glu": [
         (lambda g, u: F.silu(g) * u, glu_inputs, {}),
@@ -215,6 +248,7 @@ def overwritten_halfway(x, w):
         (lambda x, w: x.relu() * (x.pow(2).mean(-1, True) + EPS).rsqrt() * w, norm_inputs),
         (lambda x, c, s: x * c - rotate_half(x) * s, lambda: rope_inputs(WIDTH)),
         (lambda x, c, s: x.relu() * c + rotate_half(x) * s, lambda: rope_inputs(WIDTH)),
+        (assigned(slice(4), slice(2, 6)), lambda: rope_inputs(WIDTH // 2)),
         (lambda g, u: g.sigmoid() * u, glu_inputs),
         (lambda g, u: F.silu(g) + u, glu_inputs),
         (lambda g, u: F.silu(g) * u[0], glu_inputs),
@@ -240,6 +274,42 @@ def test_a_loss_has_a_linear_form_only_without_a_bias():
 
     found, _ = patterns_in(lambda: F.cross_entropy(F.linear(x, weight, tensor(9)), target))
     assert [signature.op for signature in found] == ["fused.cross_entropy"]
+
+
+@pytest.mark.parametrize(
+    ("cap", "softcap"),
+    [
+        (lambda z: (torch.tanh(z / 30) * 30).float(), 30),
+        (lambda z: 15 * (z.float() * (1 / 15)).tanh(), 15),
+        (lambda z: 30 * torch.sigmoid(z / 7.5), 15),
+        (lambda z: 30 * torch.tanh(z / 20), None),
+        (lambda z: z / 30, None),
+    ],
+)
+def test_capped_logits_give_the_linear_loss_a_softcap(cap, softcap):
+    x, target = loss_inputs()
+    weight = 10 * tensor(9, WIDTH)
+    found, loss = patterns_in(
+        lambda: F.cross_entropy(cap(F.linear(x[None], weight)).view(4, 9), target)
+    )
+    linear = [signature for signature in found if signature.op == "fused.linear_cross_entropy"]
+    assert list(map(constants, linear)) == ([{"softcap": softcap}] if softcap else [])
+    assert all(op_of(signature).forward(x, weight, target) == loss for signature in linear)
+
+
+@pytest.mark.parametrize("parts", [HALVES, ALTERNATE])
+def test_a_rotation_in_place_is_found(parts):
+    x, cos, sin = rope_inputs(WIDTH // 2)
+    [signature], result = patterns_in(assigned(*parts, in_place=True), x.clone(), cos, sin)
+    assert torch.equal(op_of(signature).forward(x, cos, sin), result)
+    assert [call.op for call in signature.members].count("aten.copy_.default") == 2
+
+
+def test_the_backward_pass_of_assigned_halves_holds_their_copies():
+    x, cos, sin = rope_inputs(WIDTH // 2)
+    found, _ = patterns_in(lambda: assigned(*HALVES)(x.requires_grad_(), cos, sin).sum().backward())
+    [backward] = filter(is_backward, found)
+    assert found[backward] == 1 and "aten.copy_.default" in [call.op for call in backward.members]
 
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 50}
@@ -310,6 +380,27 @@ def test_the_backward_pass_counts_only_when_it_runs():
     x = call.arguments["x"].detach().requires_grad_()
     llama(x, call.arguments["weight"]).backward(call.arguments["grad_output"])
     assert torch.equal(call.run(), x.grad)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_norm_has_one_backward_pass_on_autograds_own_thread(reentrant):
+    """A GPU's backward pass has a thread of its own, whose nodes are numbered from 0 again."""
+    weight, log = tensor(WIDTH).requires_grad_(), ShapeLog(fused=True)
+
+    def forward():
+        x = tensor(3, WIDTH).requires_grad_()
+        for _ in range(3):
+            x = checkpoint(lambda x: llama(x, weight).sin(), x, use_reentrant=reentrant)
+        return x.sum()
+
+    def on_a_new_thread(function):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    with log, following_threads(log):
+        on_a_new_thread(on_a_new_thread(forward).backward)
+    calls = log.logs["fused.rms_norm"]
+    assert sum(count for signature, count in calls.items() if is_backward(signature)) == 3
 
 
 def test_a_long_program_keeps_its_graph_small_and_its_counts_right():

@@ -16,6 +16,7 @@ from shapelog.patterns.graph import Call
 from shapelog.patterns.match import Computation, Incomplete, PatternRule
 from shapelog.patterns.tracing import Tracer
 from shapelog.signature import Signature
+from shapelog.torch_private.autograd import after_backward_pass
 
 RULES = [module.PATTERN for module in (rms_norm, rope, glu, cross_entropy, linear_cross_entropy)]
 _RULES_BY_ANCHOR = {
@@ -52,7 +53,8 @@ class PatternFinder:
         self._matched: deque[Call] = deque()
         self._rows: dict[tuple, Any] = {}
         self._backward_rows: dict[int, Any] = {}  # by the `id` of the forward row
-        self._occurrences: dict[int, list[_Occurrence]] = {}  # by autograd node
+        self._occurrences: dict[tuple[int, int], list[_Occurrence]] = {}  # by autograd node
+        self._recomputing: set[int] = set()  # the running backward passes that have made nodes
 
     def note(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, row: Any) -> None:
         """Takes each call that has returned, and its row."""
@@ -63,11 +65,27 @@ class PatternFinder:
             if row.phase == "backward" and not torch.is_grad_enabled():
                 self.match_waiting()
                 self._note_backward(row.signature)
-            elif call := self._tracer.trace(op, args, kwargs, result):
-                call.row = row
-                self._waiting.append(call)
-                if len(self._waiting) > _REACH:
-                    self._match_oldest()
+                return
+            self._note_recomputation(torch_private.graph_task_id())
+            self._waiting += self._tracer.trace(op, args, kwargs, result, row)
+            while len(self._waiting) > _REACH:
+                self._match_oldest()
+
+    def _note_recomputation(self, task: int) -> None:
+        if task == -1:
+            self._recomputing.clear()  # of a backward pass that raised
+        elif task not in self._recomputing:
+            self._recomputing.add(task)
+            after_backward_pass(lambda: self._recomputing.discard(task))
+
+    def _running_node(self) -> tuple[int, int]:
+        """Each thread numbers its own nodes, and a GPU's backward pass has its own thread.
+
+        So a number alone is ambiguous. A nested pass runs the nodes that the pass around it made.
+        """
+        task = torch_private.graph_task_id()
+        around = max((outer for outer in tuple(self._recomputing) if outer < task), default=-1)
+        return around, torch_private.running_autograd_node()
 
     def overwritten(self, tensors: list[torch.Tensor]) -> None:
         self._tracer.overwritten(tensors)
@@ -88,7 +106,7 @@ class PatternFinder:
         for rule in _RULES_BY_ANCHOR.get(call.function, ()):
             if match := rule.match(call):
                 with contextlib.suppress(Incomplete):
-                    self._count(rule, Computation(match), call.row.module)
+                    self._count(rule, Computation(match), call.module)
         self._matched.append(call)
         if len(self._matched) > _REACH:
             self._tracer.forget(self._matched.popleft())
@@ -108,7 +126,7 @@ class PatternFinder:
             self._occurrences = dict(list(self._occurrences.items())[_MOST_AWAITED // 2 :])
 
     def _note_backward(self, call: Signature) -> None:
-        for occurrence in self._occurrences.get(torch_private.running_autograd_node(), ()):
+        for occurrence in self._occurrences.get(self._running_node(), ()):
             forward = occurrence.forward
             if occurrence.backward_pass != torch_private.graph_task_id():
                 occurrence.backward_pass = torch_private.graph_task_id()

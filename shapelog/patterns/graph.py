@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from shapelog.trees import leaves
+
 VIEWS = (
     *("reshape", "squeeze", "unsqueeze", "expand", "t", "transpose", "permute", "slice", "select"),
     *("split", "split_with_sizes", "unbind", "view_as_complex", "view_as_real"),
@@ -48,8 +50,15 @@ class Call:
     outputs: list[Node] = field(default_factory=list)
     row: Any = None  # the recorder's; None for a call that a pattern has made up
     serial: int = -1  # its place in the program's order
-    autograd_node: int | None = None  # the sequence number of the node for its backward pass
+    # The node for its backward pass: the backward pass that made it or -1, and its sequence number.
+    autograd_node: tuple[int, int] | None = None
     in_place: bool = False
+
+    @property
+    def module(self) -> str | None:
+        """Where the program made it, or for a made-up call its first input."""
+        source = self.inputs[0].call if self.row is None else None
+        return source.module if source else getattr(self.row, "module", None)
 
     def argument(self, position: int, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else default
@@ -57,7 +66,7 @@ class Call:
 
 def made_up(function: str, like: Node, *args: Any, instead_of: Call | None = None) -> Node:
     """A result with the layout of `like`, from a call that the program did not make just so."""
-    inputs = [arg for arg in args if isinstance(arg, Node)]
+    inputs = leaves(Node, args)
     call = Call(function, args, {}, inputs)
     if instead_of is not None:
         call = replace(instead_of, args=args, inputs=inputs, outputs=[])

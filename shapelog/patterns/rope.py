@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from shapelog.patterns.formula import computes, is_copy, operands, results
 from shapelog.patterns.graph import Call, Node, after_cast, before_upcast, made_up, reshaped, viewed
+from shapelog.patterns.halves import whole_of
 from shapelog.patterns.match import Match, PatternRule
 
 _POINTS = ((0.7, 1.3, 0.4, -1.9), (-0.3, 2.1, -1.7, 0.6))
@@ -24,9 +25,8 @@ def _match(call: Call) -> Match | None:
 
 def _from_rotated_halves(joined: Node, left: Node, right: Node) -> Match | None:
     """`x * cos + join(-second, first) * sin`"""
-    if left.function != "neg":
-        return None
-    if (found := _paired(before_upcast(right), before_upcast(left.args[0]))) is None:
+    negated = _uncopied(left)
+    if negated.function != "neg" or (found := _paired(right, negated.args[0])) is None:
         return None
     x, interleaved = found
     rotated = reshaped(joined, x.shape)
@@ -98,22 +98,24 @@ def _original(node: Node) -> Node:
     return node
 
 
+def _uncopied(node: Node) -> Node:
+    while node.function in ("to", "clone"):
+        node = node.args[0]
+    return node
+
+
 def _paired(first: Node, second: Node) -> tuple[Node, bool] | None:
     """The tensor whose last dimension these two views share out, and whether they alternate."""
-    if not first.shape or (first.shape, first.strides) != (second.shape, second.strides):
+    first, second = _uncopied(first), _uncopied(second)
+    if (found := whole_of(first, second)) is None:
         return None
-    half = first.shape[-1]
+    whole, interleaved = found
     others = list(viewed(second))
     for x in viewed(first):
-        if x not in others or (x.shape, x.offset) != ((*first.shape[:-1], 2 * half), first.offset):
-            continue
-        rows = zip(x.shape[:-1], x.strides, first.strides, strict=False)
-        if all(size == 1 or whole == part for size, whole, part in rows):
-            step, gap = x.strides[-1], second.offset - first.offset
-            if (first.strides[-1], gap) == (2 * step, step):
-                return before_upcast(x), True
-            if (first.strides[-1], gap) == (step, half * step):
-                return before_upcast(x), False
+        if x in others and (x.shape, x.offset) == (whole.shape, whole.offset):
+            dims = zip(x.shape, x.strides, whole.strides, strict=True)
+            if all(size == 1 or found == wanted for size, found, wanted in dims):
+                return before_upcast(x), interleaved
     return None
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from shapelog import torch_private
 from shapelog.ops import bare_name
 from shapelog.ops.fused import STEP_FUNCTIONS
-from shapelog.patterns.graph import NOISE, VIEWS, Call, Node
+from shapelog.patterns.graph import NOISE, VIEWS, Call, Node, made_up
+from shapelog.patterns.halves import join, whole_of
 from shapelog.trees import leaves
 
 _FUNCTION_OF_OP = {
@@ -23,6 +24,7 @@ _FUNCTION_OF_OP = {
 }
 _BINARY = ("add", "sub", "mul", "div", "pow")
 _RETURN_STATISTICS = ("rms_norm", "nll_loss", "nll_loss2d")  # after their one real result
+_ASSIGNED = "assigned"  # among a storage's nodes, the view that `copy_` filled last
 _tracers = itertools.count()
 
 
@@ -58,22 +60,55 @@ class Tracer:
         self._homes: dict[Node, tuple[dict, tuple]] = {}
         self._serials = itertools.count()
 
-    def trace(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Call | None:
-        """Notes a call that has returned. Gives it, if a pattern could contain it."""
+    def trace(
+        self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, row: Any
+    ) -> list[Call]:
+        """Notes a call that has returned. Gives the calls that a pattern could now contain."""
+        if op is torch.ops.aten.copy_.default and all(map(_is_dense, leaves(Tensor, args))):
+            return self._assignment(args[0], args[1], row)
         traits = self._traits.get(id(op)) or self._traits.setdefault(id(op), _traits(op))
         call = None
         if traits.function is not None:
             call = self._call(traits.function, args, kwargs, result)
         for place, name in traits.written:
             self.overwritten(args[place] if place < len(args) else kwargs.get(name))
-        if call is not None:
-            call.in_place = bool(traits.written)
-            results = result if isinstance(result, list | tuple) else [result]
-            for tensor in results[:1] if call.function in _RETURN_STATISTICS else results:
-                is_inexact = tensor.is_floating_point() or tensor.is_complex()
-                is_tracked = is_inexact and call.autograd_node is not None
-                call.outputs.append(self._node(tensor, is_tracked, call))
-        return call
+        if call is None:
+            return []
+        call.row, call.in_place = row, bool(traits.written)
+        results = result if isinstance(result, list | tuple) else [result]
+        for tensor in results[:1] if call.function in _RETURN_STATISTICS else results:
+            is_inexact = tensor.is_floating_point() or tensor.is_complex()
+            is_tracked = is_inexact and call.autograd_node is not None
+            call.outputs.append(self._node(tensor, is_tracked, call))
+        return [call]
+
+    def _assignment(self, view: Tensor, source: Any, row: Any) -> list[Call]:
+        """`view[...] = source`. It enters the graph only once the view's other half is assigned."""
+        value = self._known(source) if isinstance(source, Tensor) else None
+        before = vars(view.untyped_storage()).pop(self._attribute, {})
+        if value is None or value.shape != view.shape or value.device != view.device.type:
+            return []
+        piece = made_up("to", Node(*_layout(view), value.device), value, view.dtype)
+        assert piece.call is not None
+        piece.call.row, piece.call.serial = row, next(self._serials)
+        if value.requires_grad:  # autograd wraps the node of a copy into a view in the next node
+            piece.requires_grad, piece.call.autograd_node = True, _autograd_node(later=1)
+        nodes = vars(view.untyped_storage()).setdefault(self._attribute, {})
+        earlier = before.pop(_ASSIGNED, piece)
+        first, second = sorted((earlier, piece), key=lambda node: node.offset)
+        if (found := whole_of(first, second)) is None:
+            # The other half is untouched, and a rotation in place reads it again.
+            nodes |= {k: n for k, n in before.items() if whole_of(piece, n) or whole_of(n, piece)}
+            nodes[_ASSIGNED] = piece
+            return []
+        calls = [earlier.call, piece.call, *join(first, second, *found)]
+        for call in calls:
+            for node in call.inputs:
+                node.users.append(call)
+        whole = calls[-1].outputs[0]
+        key = whole.shape, whole.strides, whole.offset, whole.dtype, whole.requires_grad
+        nodes[key], self._homes[whole] = whole, (nodes, key)
+        return calls
 
     def overwritten(self, tensors: Any) -> None:
         for tensor in filter(_is_dense, leaves(Tensor, tensors)):
@@ -97,7 +132,7 @@ class Tracer:
         call = Call(function, (), kwargs, [], serial=next(self._serials))
         call.args = tuple(self._argument(arg, call) for arg in args)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            call.autograd_node = torch_private.latest_autograd_node()
+            call.autograd_node = _autograd_node()
         return call
 
     def _argument(self, value: Any, call: Call) -> Any:
@@ -110,10 +145,14 @@ class Tracer:
         call.inputs.append(node)
         return node
 
+    def _known(self, tensor: Tensor) -> Node | None:
+        nodes = vars(tensor.untyped_storage()).get(self._attribute, {})
+        return nodes.get((*_layout(tensor), tensor.requires_grad and torch.is_grad_enabled()))
+
     def _node(self, tensor: Tensor, requires_grad: bool, call: Call | None = None) -> Node:
         """A view that was taken before keeps its first node. A detached tensor gets another."""
         nodes = vars(tensor.untyped_storage()).setdefault(self._attribute, {})
-        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+        layout = _layout(tensor)
         key = *layout, requires_grad
         node = nodes.get(key)
         if node is None:
@@ -132,6 +171,14 @@ class Tracer:
             if not node.users and node.call is None and node in self._homes:
                 nodes, key = self._homes.pop(node)
                 del nodes[key]
+
+
+def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+
+
+def _autograd_node(later: int = 0) -> tuple[int, int]:
+    return torch_private.graph_task_id(), torch_private.latest_autograd_node() + later
 
 
 def _is_dense(tensor: Tensor) -> bool:
