@@ -9,6 +9,7 @@ from shapelog.cards import Card
 from shapelog.estimator.calls import Array, Calls
 from shapelog.estimator.hardware import (
     Constants,
+    as_multiplied,
     flops_per_us,
     instructions_per_us,
     memory_us,
@@ -36,6 +37,8 @@ class Work(NamedTuple):
     most_keys: Array
     head_dims: Array  # of the key and of the value together, as padded
     passes: Array  # 1 forward; backward does more products for each score
+    products: Array  # that tensor cores compute for each one that is asked for
+    flops: Array  # that they compute
     dtype: Array
     bytes: Array
     masked: Array
@@ -63,6 +66,9 @@ def describe(calls: Calls) -> Work:
     window = np.where(masked, np.inf, calls.number("window", default=np.inf))
     rows_read = heads * q_len + kv_heads * np.minimum(kv_len, window + q_len - 1)
     query = calls.input(0)
+    # Whatever the setting, efficient attention makes each fp32 product of three in TF32.
+    emulates_fp32 = (query.dtype == "f32") & calls.test("op", lambda op: "efficient" in op)
+    products = np.where(emulates_fp32, 3, 1)
     return Work(
         sequences=batch * kv_heads,
         group=heads / kv_heads,
@@ -71,7 +77,9 @@ def describe(calls: Calls) -> Work:
         most_keys=np.minimum(kv_len, window),
         head_dims=round_up(head_dim, 32) + round_up(head_dim_v, 32),
         passes=passes,
-        dtype=query.dtype,
+        products=products,
+        flops=executed_flops * products,
+        dtype=as_multiplied(query.dtype, emulates_fp32 | calls.allow_tf32(default=False)),
         bytes=batch * rows_read * (head_dim + head_dim_v) * query.itemsize * (1 + backward),
         masked=masked,
         padded_head=head_dim % 32 > 0,
@@ -80,14 +88,15 @@ def describe(calls: Calls) -> Work:
 
 def time_us(work: Work, card: Card, constants: Constants) -> Array:
     decode, prefill = (model(work, card, constants) for model in (_decode_us, _prefill_us))
-    return np.where(work.q_len <= _DECODE_QUERIES, decode, prefill)
+    times = np.where(work.q_len <= _DECODE_QUERIES, decode, prefill)
+    return np.maximum(times, work.flops / flops_per_us(card, work.dtype))
 
 
 def _score_us(work: Work, card: Card, fit: Mapping[str, float]) -> Array:
     """An SM's time for one query and one key: two products, and a step of the softmax."""
-    products = 2 * work.head_dims / (flops_per_us(card, work.dtype, tf32=True) * fit["compute"])
+    products = 2 * work.head_dims / (flops_per_us(card, work.dtype) * fit["compute"])
     softmax = fit["softmax_instructions"] / instructions_per_us(card)
-    return (products + softmax) * work.passes * card.processors
+    return (products * work.products + softmax) * work.passes * card.processors
 
 
 def _prefill_us(work: Work, card: Card, constants: Constants) -> Array:

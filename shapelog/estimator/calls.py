@@ -82,6 +82,11 @@ class Calls:
         numbers = pc.cast(self.rows[column], pa.float64(), safe=False)
         return numbers.fill_null(default).to_numpy()
 
+    def allow_tf32(self, default: bool | Array) -> Array:
+        """The setting that each call ran with, or `default` where the log does not say."""
+        setting = self.number("tf32")
+        return np.where(np.isnan(setting), default, setting > 0)
+
     def test(self, column: str, holds: Callable[[str], bool]) -> Array:
         """`holds` is asked once for each distinct text."""
         passing = [text for text in pc.unique(self.rows[column]).to_pylist() if holds(text)]

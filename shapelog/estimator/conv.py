@@ -8,6 +8,7 @@ from shapelog.cards import Card
 from shapelog.estimator.calls import Array, Calls
 from shapelog.estimator.hardware import (
     Constants,
+    as_multiplied,
     flops_per_us,
     instructions_per_us,
     memory_us,
@@ -74,7 +75,7 @@ def describe(calls: Calls) -> Work:
         out_channels=out_channels,
         groups=groups,
         taps=taps,
-        dtype=image.dtype,
+        dtype=as_multiplied(image.dtype, calls.allow_tf32(default=True)),
         bytes=np.where(np.isnan(moved), least_bytes, moved),
         bias_elements=outputs * (calls.input(2).present & (backward == 0) & ~depthwise),
         itemsize=image.itemsize,
@@ -101,7 +102,7 @@ def time_us(work: Work, card: Card, constants: Constants) -> Array:
     busy_share = np.minimum(tiles / card.processors, 1)
     is_pointwise = work.taps == 1
     efficiency = np.where(is_pointwise, fit["pointwise_compute"], fit["compute"])
-    rate = flops_per_us(card, work.dtype, tf32=True) * constants["gemm"]["compute"] * efficiency
+    rate = flops_per_us(card, work.dtype) * constants["gemm"]["compute"] * efficiency
     compute = work.flops * padding / (rate * busy_share)
     traffic = np.where(is_pointwise, fit["pointwise_traffic"], fit["traffic"])
     dense = slower_of(compute, streamed_us(work.bytes) * traffic)
@@ -118,4 +119,6 @@ def time_us(work: Work, card: Card, constants: Constants) -> Array:
     bias_compute = work.bias_elements * add["instructions"] / instructions_per_us(card)
     bias_memory = streamed_us(2 * work.bias_elements * work.itemsize) * add["traffic"]
     bias = slower_of(bias_compute, bias_memory) + add["latency_us"] * (work.bias_elements > 0)
-    return constants["gemm"]["latency_us"] + np.where(work.depthwise, depthwise, dense) + bias
+    products = np.where(work.depthwise, depthwise, dense)
+    at_peak = work.flops / flops_per_us(card, work.dtype)
+    return constants["gemm"]["latency_us"] + np.maximum(products, at_peak) + bias

@@ -6,14 +6,14 @@ import numpy as np
 
 from shapelog.cards import Card
 from shapelog.estimator.calls import Array, Calls, Tensors, for_each
-from shapelog.estimator.hardware import Constants, flops_per_us, memory_us, slower_of
+from shapelog.estimator.hardware import Constants, as_multiplied, flops_per_us, memory_us, slower_of
 from shapelog.ops.members import OpSet
 
 SLOW_PATHS = {
     "misaligned": "a row of an operand or of the result is no multiple of 16 bytes (8 bf16 "
     "elements), so cuBLAS falls back to older kernels with narrow loads; pad that size",
     "without_tensor_cores": "torch multiplies fp32 matrices without tensor cores unless TF32 is "
-    "allowed, and the estimate assumes that it is not",
+    "allowed, and the log does not show that it was",
 }
 
 _BIAS_FIRST = OpSet("addmm baddbmm addbmm addmv _addmm_activation")
@@ -47,6 +47,8 @@ def describe(calls: Calls) -> Work:
     k = calls.number("flops") / (2 * batch * m * n)  # so that a user's cost rule counts
     least_bytes = batch * (m * k + k * n + m * n) * left.itemsize
     moved = calls.number("bytes")
+    dtype = as_multiplied(left.dtype, calls.allow_tf32(default=False))
+    k = k * np.where(np.isin(left.dtype, ("c32", "c64", "c128")), 4, 1)  # real products in each
 
     # Experts share out the rows, or in a weight's gradient the inner size.
     groups = calls.number("groups", default=1).clip(1)
@@ -60,10 +62,10 @@ def describe(calls: Calls) -> Work:
         m=np.where(shares_k, m, m / busy_groups),
         n=n,
         k=np.where(shares_k, k / busy_groups, k),
-        dtype=left.dtype,
+        dtype=dtype,
         bytes=np.where(np.isnan(moved), least_bytes, moved),
         misaligned=np.log2(_VECTOR_BYTES / widest_load) * (left.itemsize <= 2),
-        without_tensor_cores=left.dtype == "f32",
+        without_tensor_cores=dtype == "f32",
     )
 
 
@@ -80,7 +82,8 @@ def time_us(work: Work, card: Card, constants: Constants) -> Array:
         if chosen.any():
             part = Work(*(field[chosen] for field in work))
             times[chosen] = _time_us(part, card, {**constants[group], **constants["alignment"]})
-    return times
+    flops = 2 * work.batch * work.m * work.n * work.k
+    return np.maximum(times, flops / flops_per_us(card, work.dtype))
 
 
 def _time_us(work: Work, card: Card, fit: dict[str, float]) -> Array:

@@ -19,10 +19,18 @@ def slower_of(compute_us: Array, memory_us: Array, sharpness: float = _SHARPNESS
     return (compute_us**sharpness + memory_us**sharpness) ** (1 / sharpness)
 
 
-def flops_per_us(card: Card, dtypes: Array, tf32: bool = False) -> Array:
-    """A dtype that the card has no rate for is taken to run as bf16."""
-    bf16 = card.tflops["bf16"] * 1e12
-    return for_each(dtypes, lambda dtype: card.peak_flops(dtype, tf32) or bf16) / 1e6
+def as_multiplied(dtypes: Array, allow_tf32: Array) -> Array:
+    """The dtypes that products are computed in: `tf32` takes the place of `f32` where it may."""
+    return np.where(allow_tf32 & np.isin(dtypes, ("f32", "c64")), "tf32", dtypes)
+
+
+def flops_per_us(card: Card, dtypes: Array) -> Array:
+    """A card without TF32 multiplies in fp32. Any other dtype that it lacks runs as bf16."""
+
+    def rate(dtype: str) -> float:
+        return card.peak_flops(dtype) or card.tflops["f32" if dtype == "tf32" else "bf16"] * 1e12
+
+    return for_each(dtypes, rate) / 1e6
 
 
 def instructions_per_us(card: Card) -> float:

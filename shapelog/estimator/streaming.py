@@ -11,6 +11,7 @@ from shapelog.cards import Card
 from shapelog.estimator.calls import Array, Calls, Tensors
 from shapelog.estimator.hardware import (
     Constants,
+    as_multiplied,
     flops_per_us,
     instructions_per_us,
     memory_us,
@@ -96,7 +97,7 @@ def describe(calls: Calls) -> Work:
     tests = {
         "transposing": elementwise & transposing,
         "strided": elementwise & strided,
-        "vectorized": elementwise,
+        "vectorized": elementwise | calls.in_family("triton"),
         "strided_concatenation": calls.are(_CONCATENATIONS) & ~all_contiguous,
         "concatenation": calls.are(_CONCATENATIONS),
         "batch_norm": calls.are(_BATCH_NORMS),
@@ -117,7 +118,7 @@ def describe(calls: Calls) -> Work:
         blocks=elements / row_length * (row_norm | long_softmax),
         threads=np.where(long_softmax, _LONG_SOFTMAX_THREADS, _ROW_NORM_THREADS),
         flops=calls.number("flops", default=0),
-        dtype=first.dtype,
+        dtype=as_multiplied(_product_dtype(operands), calls.allow_tf32(calls.in_family("rnn"))),
         input_bytes=first.bytes,
         strided=elementwise & (strided | transposing),
         copies_input=(softmax | row_norm) & ~first.is_contiguous,
@@ -125,6 +126,12 @@ def describe(calls: Calls) -> Work:
         planes_in_series=first.shape[:, :-2].prod(axis=1) * per_pixel,
         crosses_bus=transfers | calls.are(_READS_BACK),
     )
+
+
+def _product_dtype(operands: list[Tensors]) -> Array:
+    """Packed weights may come first, but are multiplied in the other operand's floating dtype."""
+    first, second = operands[0].dtype, operands[1].dtype
+    return np.where((first == "u8") & np.isin(second, ("bf16", "f16")), second, first)
 
 
 def _bytes(calls: Calls, operands: list[Tensors], outputs: Array) -> Array:

@@ -12,11 +12,11 @@ from shapelog.estimator import attention, conv, gemm, streaming
 from shapelog.estimator.calls import Array, Calls, Parser, for_each
 from shapelog.estimator.constants import constants_for
 from shapelog.estimator.hardware import Constants
-from shapelog.ops import launches_kernel
+from shapelog.ops import launches_kernel, traits
 
 _MODELS = (gemm, attention, conv, streaming)  # a call goes to the first that takes it
 _COLUMNS = (
-    *("op", "family", "device", "args", "user_costs", "flops", "bytes"),
+    *("op", "family", "device", "args", "user_costs", "flops", "bytes", "tf32"),
     *("input_shapes", "input_strides", "input_dtypes", "output_shapes"),
     *("m", "n", "batch", "groups", "heads", "kv_heads", "q_len", "kv_len"),
     *("head_dim", "head_dim_v", "window"),
@@ -26,6 +26,7 @@ _CPU_CALL_US = 2
 _CPU_FLOPS_PER_US = 50e3
 _CPU_BYTES_PER_US = 10e3
 _ROWS_AT_ONCE = 1 << 15  # describing them takes a kilobyte each
+_GIVES_COST = r'"bytes":|"flops": *[1-9]'
 
 
 class Workload:
@@ -39,6 +40,9 @@ class Workload:
         does_work = calls.test("op", launches_kernel)
         of_gpu_run = does_work & calls.test("device", lambda device: device == "cuda")
         on_host = of_gpu_run & ~calls.args_match('"device":"cuda"', among=of_gpu_run)
+        # A Triton kernel may reach the GPU's memory through no tensor that the log shows.
+        is_triton = on_host & calls.in_family("triton")
+        on_host &= ~is_triton | calls.args_match('"device":"cpu"', among=is_triton)
         self.launches = does_work & ~on_host
         # By model: the rows that it takes, and their work.
         self.parts: dict[ModuleType, tuple[Array, Any]] = {}
@@ -68,15 +72,31 @@ class Workload:
     @property
     def guessed(self) -> Array:
         """The rows of ops that shapelog has no rule for, and prices by their tensors alone."""
-        has_rule = pc.is_valid(self._calls.rows["user_costs"]).to_numpy()
+        gives_cost = pc.match_substring_regex(self._calls.rows["user_costs"], _GIVES_COST)
+        has_rule = gives_cost.fill_null(False).to_numpy()
         return self.launches & self._calls.in_family("other", "triton") & ~has_rule
+
+    @property
+    def unpriced(self) -> Array:
+        """The rows whose time is unknown. `time_us` counts only their tensors' traffic.
+
+        They may compute or communicate for far longer: nothing says that they do not.
+        """
+        calls = self._calls
+        flops = calls.number("flops")
+        only_streams = calls.are(traits.BOUND_BY_MEMORY) | (flops == 0)
+        only_streams &= ~(calls.in_family("triton") & np.isnan(calls.number("bytes")))
+        lacks_flops = calls.in_family("gemm", "conv", "sdpa", "rnn") & np.isnan(flops)
+        return (self.guessed & ~only_streams) | (self.launches & lacks_flops)
 
     def lacks_dtype(self, card: Card) -> Array:
         """The GEMMs in a dtype that the card has no rate for, such as fp8 on an A100."""
         lacking = np.zeros(len(self.launches), bool)
         if gemm in self.parts:
             taken, work = self.parts[gemm]
-            lacking[taken] = for_each(work.dtype, lambda dtype: card.peak_flops(dtype) is None)
+            lacking[taken] = for_each(
+                work.dtype, lambda dtype: dtype != "tf32" and card.peak_flops(dtype) is None
+            )
         return lacking
 
     def slow_paths(self) -> list[str]:

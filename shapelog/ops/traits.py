@@ -21,7 +21,28 @@ READS_ONLY_LAYOUT = OpSet(
 BOOKKEEPING = OpSet(
     """record_stream is_same_size is_pinned is_set_to sym_size sym_stride sym_numel
     sym_storage_offset _has_same_storage_numel _fused_sdp_choice _nnz sparse_dim dense_dim
-    is_coalesced profiler::*"""
+    is_coalesced sym_constrain_range* _assert_scalar _assert_tensor_metadata lift _make_dual
+    _fw_primal _lazy_clone _nested_get_* _nested_view_from_* _nested_tensor_size
+    _nested_tensor_strides _nested_tensor_storage_offsets _use_cudnn_ctc_loss profiler::* prim::*
+    streams::* debug_mode_ops::* *c10d*::wait_tensor* *c10d*::_wrap_tensor_autograd
+    c10d::monitored_barrier inductor::resize_storage_bytes inductor::_reinterpret_tensor
+    inductor::_alloc_from_pool"""
+)
+# These have no family with rules, but do little arithmetic, so their traffic gives their time.
+BOUND_BY_MEMORY = OpSet(
+    """__?shift__ __i?shift__ _add_relu _aminmax _amp_update_scale _assert_async _chunk_cat _stack
+    _conj_physical conj_physical _copy_from* *fake_quantize_* _fused_moving_avg_obs_fq_helper*
+    _is_all_true _is_any_true *logcumsumexp _masked_scale _pack_padded_sequence _unsafe_masked_*
+    _transform_bias_rescale_qkv _nested_from_padded* _nested_tensor_from_mask* to_padded_tensor
+    _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward _linalg_check_errors acosh
+    asinh atanh addr *affine_grid_generator* allclose equal angle *_window block_diag diag_embed
+    channel_shuffle complex polar copysign deg2rad rad2deg dequantize quantize_per_* digamma lgamma
+    dist fmax fmin frexp ldexp heaviside hypot i0 isin linalg_cross linalg__powsum logaddexp*
+    logit_backward nextafter normal_functional range renorm rot90 rrelu_with_noise* signbit sinc
+    special_entr special_erfcx special_i0e special_i1* special_*ndtr* special_xlog1py xlogy trace
+    tri?_indices *segment_reduce* fsdp::copy fsdp::chunk_cat fsdp::split_with_sizes_copy
+    fsdp::all_gather_copy_in inductor::accumulate_grad triton::triton_poi_* triton::triton_red_*
+    triton::triton_per_* triton::triton_for_*"""
 )
 # These backward ops need only the sizes of the forward pass's input.
 READS_ONLY_SIZES = OpSet(

@@ -76,6 +76,12 @@ class Caveat(StrEnum):
         "The script ended early, so its later calls are missing.",
         _TIME | _MEMORY | _LACKS_CALLS,
     )
+    SETUP = (
+        "setup",
+        "The log holds one step together with the script's set-up, so its time is too long. "
+        "Record it with --skip 1 --steps 1.",
+        _TIME,
+    )
     FAILED = (
         "failed",
         "The last call of this signature raised an error, crashed or never returned.",

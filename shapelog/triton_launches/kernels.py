@@ -3,10 +3,13 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
+
+_PRODUCT = re.compile(r"^(async_)?dot(_scaled|_fma)?$|(^|_)(w?mma|mfma)($|_)")
 
 
 def is_interpreted(kernel: Any) -> bool:
@@ -34,7 +37,7 @@ def find_kernels(name: str) -> list[Any]:
 @functools.cache
 def written_parameters(function: Callable) -> tuple[str, ...]:
     """Those from which a store's address may be computed, or that are handed to another kernel."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    tree = _tree(function)
     reached: set[str] = set()
     assignments = []
     for node in ast.walk(tree):
@@ -54,10 +57,45 @@ def _written_operands(call: ast.Call, scope: dict[str, Any]) -> list[ast.expr]:
     path = ast.unparse(call.func).split(".")
     if path[-1].startswith(("store", "atomic_", "scatter")):
         return [call.func, *operands[:1]]  # a descriptor stores through a method
-    called = functools.reduce(lambda o, n: getattr(o, n, None), path[1:], scope.get(path[0]))
-    helper = getattr(called, "fn", None)
+    return operands if _users_helper(path, scope) or path[-1] == "inline_asm_elementwise" else []
+
+
+@functools.cache
+def multiplies_matrices(function: Callable) -> bool:
+    """Whether it or a helper does. Such a kernel's time does not follow from its traffic."""
+    waiting, seen = [function], {function}
+    while waiting:
+        caller = waiting.pop()
+        scope = caller.__globals__ | dict(inspect.getclosurevars(caller).nonlocals)
+        for node in ast.walk(_tree(caller)):
+            if isinstance(node, ast.For | ast.While) and any(map(_is_outer, ast.walk(node))):
+                return True
+            if isinstance(node, ast.Name | ast.Attribute):
+                path = ast.unparse(node).split(".")
+                if _PRODUCT.search(path[-1]):
+                    return True
+                if (helper := _users_helper(path, scope)) and helper not in seen:
+                    seen.add(helper)
+                    waiting.append(helper)
+    return False
+
+
+def _is_outer(node: ast.AST) -> bool:
+    """Whether it is a product such as `a[:, None] * b[None, :]`."""
+    is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+    return is_product and sum(isinstance(n, ast.Subscript) for n in ast.iter_child_nodes(node)) == 2
+
+
+def _tree(function: Callable) -> ast.AST:
+    return ast.parse(textwrap.dedent(inspect.getsource(function)))
+
+
+def _users_helper(path: list[str], scope: dict[str, Any]) -> Callable | None:
+    """The Triton function that a dotted name stands for, unless it is one of Triton's own."""
+    named = functools.reduce(lambda o, n: getattr(o, n, None), path[1:], scope.get(path[0]))
+    helper = getattr(named, "fn", None)
     is_users = inspect.isfunction(helper) and not helper.__module__.startswith("triton.")
-    return operands if is_users or path[-1] == "inline_asm_elementwise" else []
+    return helper if is_users else None
 
 
 def _names(node: ast.AST) -> set[str]:

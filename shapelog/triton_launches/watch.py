@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ from shapelog import torch_private
 from shapelog.torch_private.modes import dispatch_modes
 from shapelog.trees import leaves
 from shapelog.triton_launches.importing import after_import
-from shapelog.triton_launches.kernels import written_parameters
+from shapelog.triton_launches.kernels import multiplies_matrices, written_parameters
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _patches = ExitStack()
@@ -28,6 +29,7 @@ class Launch:
     grid: tuple[int, ...]
     options: dict[str, Any]
     written: list[Tensor]
+    costs: str | None = None  # what the kernel's source tells, as the column `user_costs` holds it
 
 
 @contextmanager
@@ -83,18 +85,28 @@ def _launch(kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any) -> Laun
     arguments = {name: _plain(value) for name, value in bound.arguments.items()}
     options = {name: kwargs[name] for name in LAUNCH_OPTIONS if kwargs.get(name) is not None}
     written = [arguments[name] for name in written_parameters(kernel.fn)]
-    written = [getattr(value, "base", value) for value in written]  # a descriptor's tensor
+    functions = [getattr(value, "fn", None) for value in (kernel, *arguments.values())]
+    multiplies = any(map(multiplies_matrices, filter(inspect.isfunction, functions)))
     return Launch(
         f"triton.{kernel.fn.__name__}",
         arguments,
         tuple(operator.index(_plain(size)) for size in sizes),
         options,
         leaves(Tensor, written),
+        None if multiplies else json.dumps({"flops": 0}),
     )
 
 
 def _plain(value: Any) -> Any:
-    return value.value if type(value).__name__ == "constexpr" else value
+    """A wrapper of tensors, such as a descriptor, becomes a tuple of itself and those tensors."""
+    if type(value).__name__ == "constexpr":
+        return value.value
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    fields = {} if isinstance(value, Tensor) else getattr(value, "__dict__", {})
+    held = [fields["base"]] if "base" in fields else fields.values()
+    tensors = [field for field in held if isinstance(field, Tensor)]
+    return (value, *tensors) if tensors else value
 
 
 def _try_config(tuner: Any, bench: Callable, /, *args: Any, **kwargs: Any) -> Any:
