@@ -57,7 +57,7 @@ def test_more_comparisons_widen_the_interval():
 def test_too_few_rounds_give_no_verdict(comparisons):
     least = stats.least_rounds(comparisons)
     enough, few = (stats.paired([2] * n, [1] * n, comparisons, 0) for n in (least, least - 1))
-    assert (enough.verdict, few.verdict, few.high) == ("faster", "same", math.inf)
+    assert (enough.verdict, few.verdict, few.high) == ("faster", "unclear", math.inf)
 
 
 def test_separate_runs_need_a_larger_difference():
@@ -66,6 +66,23 @@ def test_separate_runs_need_a_larger_difference():
         stats.unpaired(old, [t * factor for t in old], 0.25).verdict for factor in (1.2, 1.5, 0.5)
     ]
     assert verdicts == ["same", "slower", "faster"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "min_effect", "verdict"),
+    [
+        (0.47, 1.48, 0.03, "unclear"),
+        (0.89, 1.01, 0.03, "unclear"),
+        (0.99, 1.11, 0.03, "unclear"),
+        (0.91, 1.09, 0.03, "same"),
+        (0.8, 1.2, 0.25, "same"),
+        (0.7, 1.2, 0.25, "unclear"),
+        (0.47, 0.99, 0.03, "slower"),
+    ],
+)
+def test_a_wide_interval_that_holds_1_is_unclear(low, high, min_effect, verdict):
+    found = stats.paired([low] * 10 + [high] * 10, [1] * 20, 1, min_effect)
+    assert (found.low, found.high, found.verdict) == (low, high, verdict)
 
 
 def test_a_throttling_device_drifts_and_a_spike_does_not():

@@ -13,8 +13,10 @@ from typer import Argument, Option
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
 from shapelog.errors import ShapeLogError
+from shapelog.names import split_list
 from shapelog.replay.outcomes import Status
 from shapelog.replay.settings import FLAGS, Settings
+from shapelog.replay.stats import RUN_MARGIN
 from shapelog.text import plural, printable
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ IMPL_HELP = (
     "sdpa:FILE.py:FUNCTION, FILE.py:FUNCTION, MODULE:FUNCTION, FILE.cpp:FUNCTION, "
     "FILE.cu:FUNCTION or python:PATH. Repeat it to compare; the first is the baseline."
 )
+_LISTS = [field.name for field in dataclasses.fields(Settings) if field.type == tuple[str, ...]]
 Markdown = Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")]
 
 
@@ -34,7 +37,7 @@ def _option(name: str) -> Any:
     [kind] = (field.type for field in dataclasses.fields(Settings) if field.name == name)
     flag = FLAGS[name]
     option = Option(flag.name, metavar=flag.metavar, help=flag.help, min=flag.least, max=flag.most)
-    return Annotated[list[str] if kind == tuple[str, ...] else kind, option]
+    return Annotated[list[str] if name in _LISTS else kind, option]
 
 
 def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +45,10 @@ def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_settings(**flags: Any) -> Any:
-        flags["imports"] = tuple(flags["imports"] or ())
+        for name in _LISTS:
+            given = flags[name] or ()
+            # A file's name may hold a comma.
+            flags[name] = tuple(given if name == "imports" else split_list(",".join(given)))
         settings = Settings(**{name: flags.pop(name) for name in FLAGS})
         return command(settings=settings, **flags)
 
@@ -76,12 +82,13 @@ def replay(
 ) -> int:
     """Time logged calls, or check and compare implementations on them."""
     from shapelog.ranking import choose
-    from shapelog.replay.files import saving
+    from shapelog.replay.files import ResultsFile
     from shapelog.replay.gates import tripped_gates
     from shapelog.replay.impls import parse_impl
     from shapelog.replay.run import Replay
     from shapelog.report.rerun import rerun_command
-    from shapelog.report.results import failure_evidence, records, replay_summary, replay_table
+    from shapelog.report.results import failure_evidence, records, replay_table
+    from shapelog.report.summary import replay_summary
 
     impls = [parse_impl(text) for text in impl or ["aten"]]
     selected = read(ops)
@@ -89,8 +96,8 @@ def replay(
     job = Replay(choice.calls, impls, settings)
     for text in (*choice.notes, *_warnings(job)):
         note(printable(text))
-    batches = job.results() if out is None else saving(job, out, selected.path)
-    results, interrupted = _collect(job, batches)
+    file = None if out is None else ResultsFile(out, job, selected.path)
+    results, interrupted = _collect(job, file.saving() if file else job.results())
     if json:
         print_json(records(results))
     elif results:
@@ -99,11 +106,14 @@ def replay(
         emit(failure_evidence(results, markdown))
         emit(replay_summary(results, command_for, markdown, settings.check_only))
     _explain(job, results)
-    if out is not None and (results or not job.calls):
+    if file and file.is_written:
         note(f"the results are in {out}")
-    if interrupted:
-        return 130
-    return _exit_status(results, tripped_gates(job, results))
+    if file and file.earlier:
+        note(f"those that it held before are in {file.earlier}")
+    status = _exit_status(
+        results, [*tripped_gates(job, results), *(file.complaints() if file else ())]
+    )
+    return 130 if interrupted else status
 
 
 def _warnings(job: "Replay") -> list[str]:
@@ -124,7 +134,9 @@ def _warnings(job: "Replay") -> list[str]:
 def _collect(
     job: "Replay", batches: Generator[list["Result"], None, None]
 ) -> tuple[list["Result"], bool]:
-    """The results, and whether Ctrl-C cut them short."""
+    """A result for all that was selected, and whether Ctrl-C cut the replay short."""
+    from shapelog.replay.files import unreached_results, with_unreached
+
     results: list[Result] = []
     # A debugger's prompt and a bar would write over each other.
     wants_bar = job.calls and not job.settings.in_process
@@ -133,8 +145,7 @@ def _collect(
             for batch in with_progress(batches, len(job.calls), "call") if wants_bar else batches:
                 results += batch
     except KeyboardInterrupt:
-        note(f"stopped after {len(results) // len(job.impls)} of {len(job.calls)} signatures")
-        return results, True
+        return with_unreached(results, unreached_results(job)), True
     except ShapeLogError as error:
         for details in getattr(error, "__notes__", ()):  # such as a compiler's messages
             for line in details.splitlines():
@@ -160,8 +171,6 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
         note(f"timed on {device}, {threads} ({'; '.join(timers)})")
         if on_cpu:
             note("these are CPU times, and do not predict a GPU's")
-        if len(job.impls) == 1 and job.impls[0].traits.is_users:
-            note("its results were not checked; put `--impl aten` before it")
 
 
 def _exit_status(results: Sequence["Result"], tripped: Sequence[str]) -> int:
@@ -176,31 +185,44 @@ def compare(
     new: Annotated[
         Path, Argument(metavar="NEW.parquet", help="These results are compared with it.")
     ],
-    fail_slower: _option("fail_slower") = None,  # type: ignore[valid-type]
-    min_effect: _option("min_effect") = 25,  # type: ignore[valid-type]
+    fail_slower: Annotated[
+        float | None,
+        Option(
+            min=0,
+            metavar="PERCENT",
+            help=f"Exit with 1 if a row is this much slower, plus {RUN_MARGIN:.0%} for the spread "
+            "between runs.",
+        ),
+    ] = None,
+    min_coverage: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            metavar="FRACTION",
+            help="Exit with 1 unless this share of the old file's time was compared. "
+            "--fail-slower implies 0.9, and 0 turns that off.",
+        ),
+    ] = None,
+    min_effect: _option("min_effect") = 10,  # type: ignore[valid-type]
     markdown: Markdown = False,
     json: options.Json = False,
 ) -> int:
     """Set two saved replays side by side."""
     from shapelog.replay.compare import compare
     from shapelog.replay.files import read_results
-    from shapelog.replay.gates import slower_gate
+    from shapelog.replay.gates import tripped_comparison_gates
     from shapelog.report.comparison import comparison_records, comparison_table
 
-    comparison = compare(read_results(old), read_results(new), min_effect / 100)
-    for difference in comparison.differences:
-        note(printable(f"warning: the environments differ in {difference}"))
+    # It refuses NaN, which passes the flags' own bounds, and which no row would exceed.
+    Settings(fail_slower=fail_slower, min_coverage=min_coverage, min_effect=min_effect)
+    comparison = compare(read_results(old), read_results(new), min_effect, fail_slower)
+    for warning in comparison.warnings():
+        note(printable(f"warning: {warning}"))
     if json:
         print_json(comparison_records(comparison))
     else:
         emit(comparison_table(comparison, markdown))
-    compared = [result for _, result in comparison.pairs]
-    if unsure := sum(map(comparison.could_not_tell, compared)):
-        note(
-            f"warning: could not tell for {plural(unsure, 'row')} called `same`, where the medians "
-            "differ but the samples are too noisy; replay both on a quieter machine"
-        )
     note("separate runs differ more than they show; `replay` with two --impl tells finer changes")
-    if fail_slower is not None and fail_slower < min_effect:
-        note(f"warning: nothing under --min-effect, {min_effect:g}%, can trip --fail-slower")
-    return _exit_status(compared, slower_gate(compared, fail_slower))
+    tripped = tripped_comparison_gates(comparison, fail_slower, min_coverage)
+    return _exit_status(comparison.new.results, tripped)

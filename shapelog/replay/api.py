@@ -10,7 +10,7 @@ import cloudpickle
 from shapelog.errors import ShapeLogError, first_line
 from shapelog.ops.names import op_text
 from shapelog.ranking import choose
-from shapelog.replay.files import saving, to_table
+from shapelog.replay.files import ResultsFile, to_table
 from shapelog.replay.gates import tripped_gates
 from shapelog.replay.impls import Impl, parse_impl
 from shapelog.replay.run import Replay
@@ -26,6 +26,7 @@ def benchmark(
     ops: str,
     *impls: Callable[..., Any] | str,
     baseline: Callable[..., Any] | str = "aten",
+    check_against: Callable[..., Any] | str | None = None,
     logs: str | Path | None = None,
     top: int | None = None,
     cover: float | None = None,
@@ -61,13 +62,16 @@ def benchmark(
         ops: Ops, families, globs or signature ids, separated by commas.
         *impls: Callables that take the op's arguments, or IMPLs such as `"sdpa:flash"`. Callables
             are pickled and run in a worker, so that a crash fails only its own row.
-        baseline: What the others are compared with. By default it is the recorded op.
+        baseline: What the others' speed is compared with. By default it is the recorded op.
+        check_against: What your kernels' results are checked against, in place of the recorded
+            op. It is for a kernel that is approximate on purpose.
         logs: A file, a folder or `"reference"`. By default, `logs/local` if it holds any logs,
             and otherwise the bundled ones.
         top: Replay only this many signatures, those with the most estimated time.
         cover: Replay only the fewest signatures that make up this share of the estimated time.
         shard: `"I/N"` replays part I of N.
-        out: A Parquet file that receives the results as they arrive.
+        out: A Parquet file that receives the results as they arrive. If nothing is replayed, a
+            file that is already there is kept, and `attrs["tripped_gates"]` says so.
         device: `"cuda"`, `"cpu"` or `"auto"`.
         dtype: A dtype, or its name, to use in place of each call's main one.
         check_only: Check the results and time nothing.
@@ -75,10 +79,9 @@ def benchmark(
             time-out, and a crash ends the process.
         budget: The seconds allowed for the whole replay. Calls that would not fit are skipped.
         timeout: The seconds, beyond its estimate, after which a call has hung.
-        fail_slower: A gate, which trips if a row is slower by more than this percentage, or if
-            nothing was compared.
+        fail_slower: A gate, which trips if a row is slower by more than this percentage.
         min_coverage: A gate, which trips unless each implementation was compared on this share of
-            the estimated time.
+            the estimated time. `check_only` and `fail_slower` imply 0.9, and 0 turns that off.
         min_effect: A difference under this percentage is called `same`.
         timer: How a GPU is timed: `"auto"`, `"events"`, `"graph"` or `"profiler"`.
         cold: Whether each call on a GPU starts with a cold L2 cache.
@@ -106,6 +109,7 @@ def benchmark(
     if isinstance(imports, str | Path):
         imports = [imports]
     imports = tuple(map(str, imports))
+    reference, check_against = check_against, None  # a setting cannot hold a callable
     arguments = locals()
     settings = Settings(**{name: arguments[name] for name in FLAGS})
     if top is not None and top < 1:
@@ -113,15 +117,15 @@ def benchmark(
     selection = selection_of({**filters, "ops": op_text(ops)})
     selected = select(locate(logs), selection)
     calls = choose(selected.call_stats(), selection.ops, top, cover, shard).calls
-    replay = Replay(calls, [_as_impl(impl, settings) for impl in (baseline, *impls)], settings)
-    if out is None:
-        batches = replay.results()
-    else:
-        batches = saving(replay, Path(out).expanduser(), selected.path)
-    with closing(batches):
+    named = [_as_impl(impl, settings) for impl in (baseline, *impls)]
+    against = () if reference is None else (_as_impl(reference, settings),)
+    replay = Replay(calls, named, settings, *against)
+    file = None if out is None else ResultsFile(Path(out).expanduser(), replay, selected.path)
+    with closing(file.saving() if file else replay.results()) as batches:
         results = [result for batch in batches for result in batch]
     frame = to_table(results).to_pandas()
-    frame.attrs = {**replay.environment, "tripped_gates": tripped_gates(replay, results)}
+    tripped = [*tripped_gates(replay, results), *(file.complaints() if file else ())]
+    frame.attrs = {**replay.environment, "tripped_gates": tripped}
     return frame
 
 

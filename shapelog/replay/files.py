@@ -1,19 +1,23 @@
 """A Parquet file of results, with their environment in its metadata."""
 
+import shutil
 import time
 import typing
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from shapelog.replay.outcomes import Checked, Status
-from shapelog.replay.results import COLUMNS, Result, fill_shares
+from shapelog.errors import ShapeLogError
+from shapelog.rebuild.retarget import float_dtype, retarget
+from shapelog.replay.outcomes import Checked, Measurement, Status
+from shapelog.replay.results import COLUMNS, NOT_REACHED, Result, fill_shares, results_of, stop_text
 from shapelog.replay.stats import Verdict
 from shapelog.store.columns import conform
+from shapelog.store.files import atomic
 from shapelog.store.outputs import prepare_output
 from shapelog.store.parquet import open_parquet, write_parquet
 from shapelog.store.places import log_files
@@ -22,12 +26,12 @@ from shapelog.store.schema import pandas_metadata
 if TYPE_CHECKING:
     from shapelog.replay.run import Replay
 
-FORMAT = 2
+FORMAT = 3
 _ENUMS = {"status": Status, "verdict": Verdict, "checked": Checked}
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _TYPES |= dict.fromkeys(_ENUMS.values(), pa.string())
 _REQUIRED = ("id", "op", "signature", "count", "impl", "status")
-_ALWAYS_SAVED = 100  # results; beyond that, saving takes at most a tenth of the time
+_ALWAYS_SAVED = 500  # rows; beyond that, saving takes at most a tenth of the time
 
 
 def _column(name: str, hint: Any) -> pa.Field:
@@ -46,6 +50,8 @@ SCHEMA = pa.schema(_column(column.name, column.type) for column in COLUMNS)
 
 @dataclass(frozen=True)
 class Saved:
+    """What a results file holds."""
+
     results: list[Result]
     environment: dict[str, Any]
 
@@ -58,31 +64,84 @@ def to_table(results: Sequence[Result]) -> pa.Table:
 
 def write_results(path: Path, results: Sequence[Result], environment: dict[str, Any]) -> None:
     header = {"kind": "results", "format": FORMAT, "environment": environment}
-    write_parquet(path, to_table(results), header)
+    write_parquet(path, to_table(results), header | {"finished": stop_text(results) is None})
 
 
-def saving(replay: "Replay", path: Path, logs: Path) -> Generator[list[Result], None, None]:
-    """A replay's results. `path` is kept up to date with them, however the replay ends."""
-    prepare_output(path, [logs, *log_files(logs), *replay.files_read])
-    if not replay.calls:  # or an older file would pass for this replay's
-        write_results(path, [], {})
-        return
-    results: list[Result] = []
-    due = 0.0
-    try:
-        with closing(replay.results()) as batches:
-            for batch in batches:
-                if not results:  # by now the kernels have imported and included all that they do
-                    prepare_output(path, replay.files_read)
-                results += batch
-                start = time.monotonic()
-                if len(results) <= _ALWAYS_SAVED or start >= due:
-                    write_results(path, results, replay.environment)
-                    due = start + 10 * (time.monotonic() - start)
-                yield batch
-    finally:
-        if results:
-            write_results(path, results, replay.environment)
+def unreached_results(replay: "Replay") -> list[Result]:
+    """A skipped row for everything that a replay has selected, to stand until it gets there."""
+    impls, settings = replay.impls, replay.settings
+    found = [Measurement(Status.SKIPPED, NOT_REACHED) for _ in impls]
+    dtype = settings.dtype and float_dtype(settings.dtype)
+    return [
+        result
+        for call in replay.calls
+        for result in results_of(
+            call, retarget(call.signature, None, dtype), impls, found, 1, settings
+        )
+    ]
+
+
+def with_unreached(results: Sequence[Result], unreached: Sequence[Result]) -> list[Result]:
+    """The results so far, and the rows that stand for the rest."""
+    done = {result.key for result in results}
+    return [*results, *(result for result in unreached if result.key not in done)]
+
+
+class ResultsFile:
+    """Where a replay saves its results as they arrive, without losing those of an earlier one."""
+
+    def __init__(self, path: Path, replay: "Replay", logs: Path) -> None:
+        prepare_output(path, [logs, *log_files(logs), *replay.files_read])
+        self.path, self._replay = path, replay
+        self.is_written = False
+        self.earlier: Path | None = None  # the finished file that an unfinished one has replaced
+
+    def saving(self) -> Generator[list[Result], None, None]:
+        """The replay's results. The file is kept up to date with them, however the replay ends."""
+        results: list[Result] = []
+        unreached, due = unreached_results(self._replay), 0.0
+        try:
+            with closing(self._replay.results()) as batches:
+                for batch in batches:
+                    if not results:  # by now the kernels have imported and included all they do
+                        prepare_output(self.path, self._replay.files_read)
+                    results += batch
+                    start = time.monotonic()
+                    if len(unreached) <= _ALWAYS_SAVED or start >= due:
+                        self._write(with_unreached(results, unreached))
+                        due = start + 10 * (time.monotonic() - start)
+                    yield batch
+        finally:
+            if results or not unreached:
+                self._write(with_unreached(results, unreached))
+
+    def complaints(self) -> list[str]:
+        """A sentence if the file is still an earlier one, which must not pass for this replay's."""
+        if self.is_written or not self.path.exists():
+            return []
+        return [f"nothing was replayed, so {self.path} is left as it was"]
+
+    def _write(self, results: Sequence[Result]) -> None:
+        is_finished = stop_text(results) is None
+        if not self.is_written and self.path.exists():
+            if all(result.status is Status.SKIPPED for result in results):
+                return
+            if not is_finished:
+                self._keep_earlier()
+        write_results(self.path, results, self._replay.environment)
+        self.is_written = True
+        if is_finished and self.earlier:
+            self.earlier.unlink(missing_ok=True)
+            self.earlier = None
+
+    def _keep_earlier(self) -> None:
+        saved: list[Result] = []
+        with suppress(ShapeLogError):  # it holds no results
+            saved = read_results(self.path).results
+        if saved and stop_text(saved) is None:
+            self.earlier = self.path.with_name(f"{self.path.name}.earlier")
+            with atomic(self.earlier) as draft:
+                shutil.copyfile(self.path, draft)
 
 
 def _result(row: dict[str, Any]) -> Result:

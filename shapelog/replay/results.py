@@ -1,6 +1,7 @@
 """A replay's results: one for each signature and implementation."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,11 +13,14 @@ from shapelog.ops.cost import Costs
 from shapelog.replay import stats
 from shapelog.replay.impls import Impl
 from shapelog.replay.outcomes import Checked, Measurement, Reason, Status
+from shapelog.replay.passes import counted_once, training_id
 from shapelog.replay.settings import Settings
 from shapelog.replay.stats import Verdict
 from shapelog.signature import Signature
 from shapelog.store.select import CallStats
+from shapelog.text import plural
 
+NOT_REACHED = "the replay stopped before it"
 _TINY_BYTES = 16 << 10
 _PROCESS_BIAS = 0.02  # what one kernel can differ by in two processes, even when they take turns
 _CALLING_US = 1.5  # what `torch.ops.aten.mm` may cost over `torch.mm`, for the same kernel
@@ -70,6 +74,10 @@ class Result:
     sm_clock_mhz: int | None = None  # the lowest seen while it was timed
     memory_clock_mhz: int | None = None
     throttle_reasons: list[str] = field(default_factory=list)
+    # Format 3 added these.
+    time_share: float | None = None  # of the selection's estimated time
+    with_forward: bool = False  # whether this backward row's time includes its forward pass
+    training_id: str | None = None  # what the rows of a forward and a backward pass share
     # For the notes of the replay that made it.
     over_budget: bool = field(default=False, compare=False, metadata={"stored": False})
 
@@ -77,6 +85,16 @@ class Result:
     def key(self) -> tuple[str, str | None]:
         """What its signature's results share."""
         return self.id, self.mask
+
+    @property
+    def calls_by_model(self) -> Counter[str]:
+        """A file that has lost its lists of models counts under a blank name."""
+        return Counter(dict(zip(self.models, self.model_counts, strict=False)) or {"": self.count})
+
+    @property
+    def was_left_out(self) -> bool:
+        """Whether the replay never tried it, for want of time or because it was stopped."""
+        return (self.reason or "").startswith((NOT_REACHED, Reason.OVER_BUDGET))
 
 
 COLUMNS = [column for column in fields(Result) if column.metadata.get("stored", True)]
@@ -115,6 +133,8 @@ def results_of(
             models=call.models,
             model_counts=[call.calls_by_model[model] for model in call.models],
             simulated=call.simulated,
+            time_share=call.time_share,
+            training_id=training_id(call.signature),
         )
         if found.samples_us:
             _add_times(result, found, costs)
@@ -147,10 +167,12 @@ def _add_times(result: Result, found: Measurement, costs: Costs) -> None:
     result.samples_us, result.drift = found.samples_us, stats.drifts(found.samples_us)
     median = result.median_us = statistics.median(found.samples_us)
     result.iqr_us = stats.iqr(found.samples_us)
-    if work := result.flops and (costs.executed_flops or result.flops):
-        result.tflops = work / median / 1e6
-    if result.bytes:
-        result.gb_per_s = result.bytes / median / 1e3
+    result.with_forward = getattr(found, "with_forward", False)
+    if not result.with_forward:  # or the time would cover more work than these count
+        if work := result.flops and (costs.executed_flops or result.flops):
+            result.tflops = work / median / 1e6
+        if result.bytes:
+            result.gb_per_s = result.bytes / median / 1e3
     if timing := found.timing:
         result.timer, result.timer_fallback = timing.timer, found.timer_fallback
         result.launch_us, result.kernels = timing.launch_us, timing.kernels
@@ -185,10 +207,19 @@ def add_peak_share(result: Result, signature: Signature, environment: Mapping[st
     result.peak_share = max(shares, default=None)
 
 
+def stop_text(results: Sequence[Result]) -> str | None:
+    """How far the replay got, if it did not finish."""
+    unreached = {result.key for result in results if result.reason == NOT_REACHED}
+    selected = len({result.key for result in results})
+    text = f"stopped after {selected - len(unreached):,} of {plural(selected, 'signature')}"
+    return text if unreached else None
+
+
 def fill_shares(results: Sequence[Result]) -> None:
+    """Sets each row's share of its implementation's time."""
     for position in {result.position for result in results}:
         timed = [r for r in results if r.position == position and r.median_us]
-        weights = [r.count * (r.median_us or 0) for r in timed]
+        weights = [r.count * (r.median_us or 0) for r in counted_once(timed)]
         if total := sum(weights):
             for result, weight in zip(timed, weights, strict=True):
                 result.share = weight / total

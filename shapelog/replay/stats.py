@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 RISK = 0.01  # that any interval of a whole replay misses its true speed-up
+CLEAR_WITHIN = 0.1  # an interval that holds 1 and reaches further than this says too little
+# How far two replays of one kernel differ, beyond what their samples show. It is measured by
+# scripts/bench_verdicts.py.
+RUN_MARGIN = 0.06
 _DRIFT = 0.1
 
 
 class Verdict(StrEnum):
+    """What the samples say about a speed-up. `unclear` means that they could not tell."""
+
     FASTER = "faster"
     SLOWER = "slower"
     SAME = "same"
+    UNCLEAR = "unclear"
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,11 @@ def least_rounds(comparisons: int) -> int:
 @functools.cache
 def _outliers_allowed(pairs: int, comparisons: int) -> int:
     """The sign test: how many ratios may lie past each end of the interval. -1 if it is endless."""
-    allowed, tail = -1, 1
+    allowed, ways, tail = -1, 1, 1
     while tail / 2**pairs <= RISK / comparisons / 2:  # Bonferroni's share of the risk
         allowed += 1
-        tail += math.comb(pairs, allowed + 1)
+        ways = ways * (pairs - allowed) // (allowed + 1)
+        tail += ways
     return allowed
 
 
@@ -69,32 +77,37 @@ def paired(
     ratios = sorted(a / b for a, b in zip(baseline, other, strict=True))
     cut = _outliers_allowed(len(ratios), comparisons)
     low, high = (ratios[cut], ratios[-1 - cut]) if cut >= 0 else (0.0, math.inf)
-    low, high = low / (1 + bias), high * (1 + bias)
-    value = statistics.median(ratios)
-    if low <= 1 <= high:
-        return Speedup(value, low, high, Verdict.SAME)
-    return Speedup(value, low, high, verdict_of(value, value, min_effect))
+    return _speedup(statistics.median(ratios), low / (1 + bias), high * (1 + bias), min_effect)
 
 
 def unpaired(old: Sequence[float], new: Sequence[float], min_effect: float) -> Speedup:
-    """For separate processes, which differ by more than their own samples show.
+    """The ratio of two separate runs' medians.
 
-    So the middle 80% of each side's samples must lie `min_effect` clear of the other's.
+    The interval is what their samples allow. Runs differ by more, which `min_effect` must cover.
     """
-    old_low, old_high = _outer_quantiles(old, 10)
-    new_low, new_high = _outer_quantiles(new, 10)
-    low, high = old_low / new_high, old_high / new_low
+    old_low, old_high = _median_bounds(old)
+    new_low, new_high = _median_bounds(new)
     value = statistics.median(old) / statistics.median(new)
-    return Speedup(value, low, high, verdict_of(low, high, min_effect))
+    return _speedup(value, old_low / new_high, old_high / new_low, min_effect)
 
 
-def verdict_of(low: float, high: float, min_effect: float) -> Verdict:
-    """For a speed-up that lies between these bounds."""
-    if low > 1 + min_effect:
-        return Verdict.FASTER
-    if 1 / high > 1 + min_effect:
-        return Verdict.SLOWER
-    return Verdict.SAME
+def _median_bounds(samples: Sequence[float]) -> tuple[float, float]:
+    """By the sign test, or the whole range of samples that are too few for it."""
+    ordered, cut = sorted(samples), max(_outliers_allowed(len(samples), 1), 0)
+    return ordered[cut], ordered[-1 - cut]
+
+
+def _speedup(value: float, low: float, high: float, min_effect: float) -> Speedup:
+    verdict = Verdict.SAME
+    if low <= 1 <= high:
+        reach = max(CLEAR_WITHIN, min_effect)
+        if low < 1 - reach or high > 1 + reach:
+            verdict = Verdict.UNCLEAR
+    elif value > 1 + min_effect:
+        verdict = Verdict.FASTER
+    elif 1 / value > 1 + min_effect:
+        verdict = Verdict.SLOWER
+    return Speedup(value, low, high, verdict)
 
 
 def drifts(samples: Sequence[float]) -> bool:
@@ -102,4 +115,6 @@ def drifts(samples: Sequence[float]) -> bool:
     third = len(samples) // 3
     if third < 3:
         return False
-    return unpaired(samples[:third], samples[-third:], _DRIFT).verdict is not Verdict.SAME
+    first_low, first_high = _outer_quantiles(samples[:third], 10)
+    last_low, last_high = _outer_quantiles(samples[-third:], 10)
+    return max(first_low / last_high, last_low / first_high) > 1 + _DRIFT

@@ -4,62 +4,79 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from shapelog.replay.passes import counted_once
 from shapelog.replay.results import Result
 from shapelog.replay.stats import Verdict
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Count-weighted, over the signatures that every implementation ran."""
+class Total:
+    """A count-weighted speed-up, and how much of the selection it rests on."""
 
+    overall: float
+    by_model: dict[str, float]
     signatures: int
     share_of_calls: float
     share_of_flops: float | None
-    overall: list[float]  # the speed-up of each implementation after the baseline
-    by_model: dict[str, list[float]]
 
 
 def by_signature(results: Iterable[Result]) -> list[list[Result]]:
+    """Each signature's results, in the order of the implementations."""
     groups = defaultdict(list)
     for result in results:
         groups[result.key].append(result)
     return list(groups.values())
 
 
-def totals(groups: Sequence[Sequence[Result]]) -> Totals | None:
-    """Each group is one signature's results, the baseline's first."""
-    whole = [g for g in groups if len(g) > 1 and all(result.speedup for result in g[1:])]
-    if not any(group[0].count for group in whole):
+def by_position(results: Iterable[Result]) -> dict[int, list[Result]]:
+    """Each implementation's results, the baseline's first."""
+    groups = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.position):
+        groups[result.position].append(result)
+    return dict(groups)
+
+
+def total(own: Sequence[Result], baselines: Sequence[Result]) -> Total | None:
+    """Of one implementation, on the signatures where it was compared with a baseline."""
+    medians = {result.key: result.median_us for result in baselines if result.median_us}
+    compared = [result for result in own if result.speedup and result.key in medians]
+    before: Counter[str] = Counter()
+    after: Counter[str] = Counter()
+    for result in counted_once(compared):
+        # From the paired ratio, which is steadier than each side's own median.
+        spent = {model: n * medians[result.key] for model, n in result.calls_by_model.items() if n}
+        before.update(spent)
+        after.update({model: us / (result.speedup or 1) for model, us in spent.items()})
+    if not before:
         return None
-    seconds: dict[str, Counter[int]] = defaultdict(Counter)
-    for baseline, *others in whole:
-        # From the paired ratios, which are steadier than each side's own median.
-        median = baseline.median_us or 0
-        times = [median, *(median / (other.speedup or 1) for other in others)]
-        for model, count in zip(baseline.models, baseline.model_counts, strict=False):
-            if count:
-                seconds[model].update(dict(enumerate(count * time for time in times)))  # type: ignore[arg-type]
 
-    def speedups(times: Counter[int]) -> list[float]:
-        return [times[0] / times[position] for position in range(1, len(times))]
+    def flops(chosen: Sequence[Result]) -> int:
+        return sum(result.count * (result.flops or 0) for result in chosen)
 
-    def calls(chosen: Sequence[Sequence[Result]]) -> int:
-        return sum(group[0].count for group in chosen)
-
-    def flops(chosen: Sequence[Sequence[Result]]) -> int:
-        return sum(group[0].count * (group[0].flops or 0) for group in chosen)
-
-    return Totals(
-        signatures=len(whole),
-        share_of_calls=calls(whole) / calls(groups),
-        share_of_flops=flops(whole) / flops(groups) if flops(groups) else None,
-        overall=speedups(sum(seconds.values(), Counter())),
-        by_model={model: speedups(times) for model, times in seconds.items()},
+    return Total(
+        overall=before.total() / after.total(),
+        by_model={model: before[model] / after[model] for model in before},
+        signatures=len(compared),
+        share_of_calls=sum(r.count for r in compared) / sum(r.count for r in own),
+        share_of_flops=flops(compared) / flops(own) if flops(own) else None,
     )
 
 
-def regressions(results: Iterable[Result], beyond_percent: float = 0) -> list[Result]:
-    """Those called `slower`, by more than this much. The worst come first."""
-    slower = [r for r in results if r.verdict == Verdict.SLOWER and r.speedup]
+def total_us(own: Sequence[Result]) -> float:
+    """The time of all the calls that one implementation was timed on."""
+    return sum(result.count * (result.median_us or 0) for result in counted_once(own))
+
+
+def regressions(results: Sequence[Result], beyond_percent: float = 0) -> list[Result]:
+    """Those called `slower`, by more than this much. The worst come first.
+
+    A forward pass is left out if all its calls were judged together with their backward passes.
+    """
+    judged = [result for result in results if result.speedup]
+    slower = [
+        result
+        for result, counted in zip(judged, counted_once(judged), strict=True)
+        if result.verdict == Verdict.SLOWER and (counted.count or not result.count)
+    ]
     beyond = [r for r in slower if 1 / (r.speedup or 1) > 1 + beyond_percent / 100]
     return sorted(beyond, key=lambda result: result.speedup or 1)

@@ -8,6 +8,7 @@ from shapelog.replay.compare import Comparison, function_changes
 from shapelog.replay.outcomes import Status
 from shapelog.replay.results import Result
 from shapelog.replay.stats import Verdict
+from shapelog.replay.totals import by_position, total
 from shapelog.report.results import (
     SHOWN,
     outcome_cells,
@@ -17,7 +18,7 @@ from shapelog.report.results import (
     speedup_text,
     trouble_text,
 )
-from shapelog.text import duration, wrap
+from shapelog.text import duration, percent, plural, wrap
 
 
 def comparison_records(comparison: Comparison) -> list[dict[str, Any]]:
@@ -40,19 +41,19 @@ def comparison_records(comparison: Comparison) -> list[dict[str, Any]]:
             record |= {f"{side}_{name}": result and getattr(result, name) for name in names}
         names = ("speedup", "speedup_low", "speedup_high", "verdict")  # type: ignore[assignment]
         record |= {name: getattr(new, name) if old and new else None for name in names}
-        record["could_not_tell"] = bool(old and new and comparison.could_not_tell(new))
+        record["could_not_tell"] = record["verdict"] == Verdict.UNCLEAR
         record["functions"] = dict(function_changes(old, new)[:20]) if old and new else {}
         found.append(record)
     return found
 
 
-def _compared(old: Result, new: Result, with_impl: bool, could_not_tell: bool) -> dict[str, Any]:
+def _compared(old: Result, new: Result, with_impl: bool) -> dict[str, Any]:
     notes = [
         f"{side} {r.status}: {r.reason}"
         for side, r in (("old", old), ("new", new))
         if r.status != Status.OK
     ]
-    if could_not_tell:
+    if new.verdict == Verdict.UNCLEAR:
         bounds = f"{speedup_text(new.speedup_low)} to {speedup_text(new.speedup_high)}"
         notes.append(f"could not tell: the samples allow anything from {bounds}")
     if old.instructions and new.instructions:
@@ -74,7 +75,7 @@ def _compared(old: Result, new: Result, with_impl: bool, could_not_tell: bool) -
 def comparison_table(comparison: Comparison, markdown: bool = False) -> list[str]:
     pairs = comparison.pairs
     with_impl = len({new.impl for _, new in pairs}) > 1
-    rows = [_compared(old, new, with_impl, comparison.could_not_tell(new)) for old, new in pairs]
+    rows = [_compared(old, new, with_impl) for old, new in pairs]
     lines = result_table(rows, markdown)
     for old, new in pairs:
         name = f"function, in {new.id[:SHORT_ID]}"
@@ -84,20 +85,35 @@ def comparison_table(comparison: Comparison, markdown: bool = False) -> list[str
             lines += ["", *result_table(rows, markdown)]
     for side, only in (("old", comparison.only_old), ("new", comparison.only_new)):
         rows = [
-            {"id": r.id[:SHORT_ID], "shape": shape_title(r, True), "impl": r.impl} for r in only
+            {"id": r.id[:SHORT_ID], "shape": shape_title(r, True), "impl": r.impl}
+            | ({} if r.status == Status.OK else {"status": r.status, "note": r.reason})
+            for r in only
         ]
         if only:
             lines += ["", f"Only in the {side} file:"]
             if markdown:
                 lines.append("")
             lines += result_table(rows, markdown)
-    verdicts = Counter(new.verdict or new.status for _, new in pairs)
+    verdicts = Counter(new.verdict for _, new in pairs)
     text = ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in Verdict) + "."
-    text += trouble_text(verdicts)
-    both = [(new.count, old.median_us, new.median_us) for old, new in pairs]
-    timed = [(count * before, count * after) for count, before, after in both if before and after]
-    if after := sum(after for _, after in timed):
-        text += (
-            f" Count-weighted speed-up: {speedup_text(sum(before for before, _ in timed) / after)}."
-        )
-    return [*lines, "", *wrap(text)]
+    text += trouble_text(Counter(result.status for result in comparison.new.results))
+    return [*lines, "", *wrap(text), *_totals(comparison)]
+
+
+def _totals(comparison: Comparison) -> list[str]:
+    """One for each implementation, since an unchanged baseline would water down the others'."""
+    lines = []
+    for position, own in by_position(comparison.old.results).items():
+        pairs = [
+            pair for pair in comparison.pairs if pair[0].position == position and pair[1].speedup
+        ]
+        olds, news = [old for old, _ in pairs], [new for _, new in pairs]
+        if (found := total(news, olds)) is None:
+            continue
+        text = f"Count-weighted speed-up of {news[0].impl}: {speedup_text(found.overall)}"
+        if len(pairs) < len(own):
+            share = percent(comparison.share_of_old_time(position, olds))
+            text += f", on only {len(pairs):,} of the old file's {plural(len(own), 'signature')}"
+            text += f" ({share} of its time)"
+        lines += wrap(f"{text}.")
+    return lines

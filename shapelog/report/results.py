@@ -1,20 +1,20 @@
 """What `shapelog replay` prints."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from shapelog.ops.brief import SHORT_ID, short_op, some_models
 from shapelog.replay.outcomes import Checked, Status
-from shapelog.replay.results import COLUMNS, RAW_FIELDS, Result, fill_shares
-from shapelog.replay.totals import by_signature, regressions, totals
+from shapelog.replay.results import COLUMNS, NOT_REACHED, RAW_FIELDS, Result, fill_shares, stop_text
+from shapelog.replay.stats import Verdict
+from shapelog.replay.totals import by_signature
 from shapelog.signature import DTYPES
-from shapelog.text import duration, markdown_table, percent, plural, printable, table, wrap
+from shapelog.text import duration, markdown_table, plural, printable, table, wrap
 
 _WORDS = ("id", "op", "shape", "impl", "verdict", "status", "checked", "function", "note")
 _ELASTIC = ("shape", "impl", "function")
 SHOWN = 5  # of regressions, reasons, functions and the like
-_MODELS_SHOWN = 12
 _OUTPUT_LINES = 20  # from the end of what a failed kernel printed
 
 
@@ -80,6 +80,8 @@ def _details(result: Result) -> str:
         parts.append(result.reason)
     if result.mask:
         parts.append(f"mask: {result.mask}")
+    if result.with_forward:
+        parts.append("forward and backward")
     if result.median_us and result.checked == Checked.PARTIAL:
         parts.append(f"partly checked: {result.check_note}")
     if result.launch_us:
@@ -93,6 +95,10 @@ def _details(result: Result) -> str:
     if result.kernels:
         parts.append(", ".join(name[:60] for name in result.kernels))
     return "; ".join(parts)
+
+
+def was_checked(result: Result) -> bool:
+    return result.checked not in (None, Checked.NONE)
 
 
 def short_impl(result: Result) -> str:
@@ -195,78 +201,25 @@ def failure_evidence(results: Sequence[Result], markdown: bool = False) -> list[
     return lines
 
 
-def _count_done(groups: Sequence[Sequence[Result]], check_only: bool) -> str:
-    """A signature counts only if it was done on every implementation."""
-
-    def is_done(result: Result) -> bool:
-        if check_only:
-            return result.position == 0 or result.checked != Checked.NONE
-        return result.median_us is not None
-
-    done = [group[0] for group in groups if all(map(is_done, group))]
-    calls = percent(sum(result.count for result in done), sum(group[0].count for group in groups))
-    text = "Checked" if check_only else "Timed"
-    text += f" {len(done):,} of {plural(len(groups), 'signature')}"
-    if len(groups[0]) > 1 and len(done) < len(groups):
-        text += " on every implementation"
-    return f"{text}, {calls} of calls."
-
-
 def trouble_text(counts: Counter) -> str:
     troubled = (status for status in (Status.WRONG, Status.FAILED) if counts[status])
     return "".join(f" {counts[status]:,} {status}." for status in troubled)
-
-
-def replay_summary(
-    results: Sequence[Result],
-    command_for: Callable[[str], str],
-    markdown: bool = False,
-    check_only: bool = False,
-) -> list[str]:
-    groups, counts = by_signature(results), Counter(result.status for result in results)
-    lines = ["", *wrap(_count_done(groups, check_only) + trouble_text(counts))]
-    if len(groups[0]) > 1 and not check_only:
-        lines += _totals(groups, markdown)
-    if worst := regressions(results)[:SHOWN]:
-        fence = ["```"] if markdown else []
-        lines += ["", "Worst regressions:", *fence]
-        for result in worst:
-            lines += wrap(
-                f"{speedup_text(result.speedup)} {result.impl}: {shape_title(result, True)}", "  "
-            )
-            lines.append(f"    {command_for(result.id)}")
-        lines += fence
-    return lines
-
-
-def _totals(groups: Sequence[Sequence[Result]], markdown: bool) -> list[str]:
-    if (found := totals(groups)) is None:
-        return ["No total: no signature ran on every implementation."]
-    flops = "" if found.share_of_flops is None else f" and {percent(found.share_of_flops)} of FLOPs"
-    heading = (
-        f"Count-weighted speed-up over {groups[0][0].impl}, on the "
-        f"{plural(found.signatures, 'signature')} that all ran "
-        f"({percent(found.share_of_calls)} of calls{flops}):"
-    )
-    models = sorted(found.by_model.items(), key=lambda item: min(item[1]))
-    if len(models) > _MODELS_SHOWN and not markdown:
-        half = _MODELS_SHOWN // 2
-        models = [*models[:half], (f"({len(models) - 2 * half} more)", []), *models[-half:]]
-    headers = ["model", *(result.impl for result in groups[0][1:])]
-    rows = [
-        [name, *map(speedup_text, speedups), *[None] * (len(headers) - 1 - len(speedups))]
-        for name, speedups in [("overall", found.overall), *models]
-    ]
-    if markdown:
-        return ["", heading, "", *markdown_table(headers, rows, headers[1:])]
-    return ["", *wrap(heading), *table(headers, rows, right=headers[1:], elastic=headers)]
 
 
 def replay_notes(results: Sequence[Result]) -> list[str]:
     """Why rows that the table does not show were skipped, and how others were run."""
     hidden = [g[0] for g in by_signature(results) if all(r.status == Status.SKIPPED for r in g)]
     reasons = Counter(result.reason for result in hidden if not result.over_budget)
+    del reasons[NOT_REACHED]
     notes = [f"skipped {count:,}: {reason}" for reason, count in reasons.most_common(SHOWN)]
+    if others := sum(count for _, count in reasons.most_common()[SHOWN:]):
+        notes.append(f"skipped {others:,} for other reasons, which --json gives")
+    if stop := stop_text(results):
+        notes.append(stop)
+    if unclear := sum(result.verdict == Verdict.UNCLEAR for result in results):
+        notes.append(
+            f"could not tell for {plural(unclear, 'row')}; raise --budget, or use a quieter machine"
+        )
     labels = Counter(
         f"{'timed' if result.median_us else 'ran'} {result.reason}"
         for result in results
