@@ -12,7 +12,8 @@ from shapelog.harvest.context import recording_context
 from shapelog.harvest.job import Failure, Job, Recorded, Recording
 from shapelog.ops import op_matcher, select_ops
 from shapelog.record import Recorder
-from shapelog.record.provenance import describe_run, gpu_peak_bytes, reset_gpu_peak
+from shapelog.record.memory import PeakWatch
+from shapelog.record.provenance import describe_run
 from shapelog.store.run import without_meta
 from shapelog.suites import Skip, precision
 
@@ -51,9 +52,10 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
                 workload.prepare()
                 caveats &= {"group", "inductor-off"}  # which are noted once, on setting up
                 gc.collect()  # or tensors in dead cycles would count towards the peak
-                reset_gpu_peak()
-                with recorder:
-                    workload.step()
+                with PeakWatch().watching() as memory:
+                    memory.restart()
+                    with recorder:
+                        workload.step()
             if recording.device == "cuda":
                 torch.cuda.synchronize()  # so that a failed kernel fails this run
     except (Skip, ShapeLogError) as skip:
@@ -67,6 +69,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
     entries = without_meta(recorder.entries())
     if not entries:
         return Failure("NoOps", "its step called no operator")
+    peaks = memory.read() if recording.device == "cuda" else None
     run = describe_run(
         entries,
         suite=job.suite.name,
@@ -81,7 +84,9 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
         ops=recording.ops,
         caveats=tuple(sorted(workload.caveats | caveats)),
         versions=workload.versions,
-        gpu_peak_bytes=gpu_peak_bytes() if recording.device == "cuda" else None,
+        steps=1,
+        gpu_peak_bytes=peaks.allocated if peaks else None,
+        gpu_reserved_bytes=peaks.reserved if peaks else None,
     )
     if method == "fp8":  # even where attention, which stays in bf16, does most of the work
         run = dataclasses.replace(run, precision="fp8")

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from threading import get_ident
 from types import FrameType, FunctionType
 from typing import Any
@@ -21,7 +21,8 @@ class OptimizerWatch:
 
     def __init__(self) -> None:
         self.steps: dict[int, FrameType] = {}  # by thread
-        self.after_step: Callable[[], None] | None = None
+        # Is given the optimizer's key, and the backward pass in whose hook it ran, or -1.
+        self.after_step: Callable[[Hashable, int], None] | None = None
         self._hooks: list[Any] = []
 
     def start(self) -> None:
@@ -53,11 +54,11 @@ class OptimizerWatch:
             return (args[0], self._outside_step(args[1])), kwargs
         return None
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self.steps.get(get_ident()) is sys._getframe(1):
             del self.steps[get_ident()]
             if self.after_step is not None:
-                self.after_step()
+                self.after_step(optimizer_key(optimizer), torch_private.graph_task_id())
 
     def _outside_step(self, closure: Callable) -> Callable:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -69,6 +70,13 @@ class OptimizerWatch:
                     self.steps[get_ident()] = step
 
         return run
+
+
+def optimizer_key(optimizer: torch.optim.Optimizer) -> Hashable:
+    """Goes by what it updates, so that one which is made anew in each step stays the same."""
+    groups = getattr(optimizer, "param_groups", ())
+    first = next((parameter for group in groups for parameter in group["params"]), None)
+    return type(optimizer), id(first)
 
 
 def _stack() -> Iterator[FrameType]:

@@ -21,15 +21,6 @@ def versions() -> dict[str, str]:
     return found
 
 
-def gpu_peak_bytes() -> int | None:
-    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
-
-
-def reset_gpu_peak() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-
-
 def describe_run(entries: Sequence[Entry], **known: Any) -> Run:
     """A run with the `known` fields; the rest are read from its calls and from this process."""
     device = known.setdefault("device", main_device(entries))

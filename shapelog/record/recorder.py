@@ -1,7 +1,7 @@
 """The dispatch mode that counts signatures."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from threading import RLock, get_ident
@@ -10,6 +10,7 @@ from typing import Any, Self
 from shapelog import torch_private
 from shapelog.ops import family_of, user_costs_json
 from shapelog.patterns.finder import PatternFinder
+from shapelog.record import tf32
 from shapelog.record.describe import describe_inputs, describe_launch, describe_outputs, op_name
 from shapelog.record.keys import argument_keys
 from shapelog.record.origin import ModulePaths, OptimizerWatch
@@ -18,15 +19,15 @@ from shapelog.record.summary import Peek, readable
 from shapelog.signature import PHASES, Mask, Signature
 from shapelog.signature.logs import Logs
 from shapelog.store.run import Entry, main_device
-from shapelog.torch_private import graph_task_id, in_fake_mode
+from shapelog.torch_private import fp32_precision, graph_task_id, in_fake_mode
 from shapelog.triton_launches import Launch, watching_launches
 
 _COUNT_IT = object()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Row:
-    """One signature in one phase."""
+    """One signature in one phase, under one setting of TF32."""
 
     signature: Signature  # without outputs, until a call has returned
     phase: str
@@ -34,10 +35,20 @@ class Row:
     calls: Any  # two integers: how many have started, and how many of those have returned
     has_outputs: bool = False
     is_logged: bool = True  # if not, it is only followed for the patterns that it is part of
+    tf32: bool | None = None
+    costs: str | None = None  # of a Triton launch, as its kernel's source gives them
 
-    def entry(self) -> Entry:
-        costs = user_costs_json(self.signature) if self.has_outputs else None
-        return Entry(self.signature, self.phase, self.calls[1], self.module, user_costs=costs)
+    def entry(self, calls_per_step: Mapping["Row", float] | None = None) -> Entry:
+        costs = (user_costs_json(self.signature) or self.costs) if self.has_outputs else None
+        return Entry(
+            self.signature,
+            self.phase,
+            self.calls[1],
+            self.module,
+            user_costs=costs,
+            tf32=self.tf32,
+            count_per_step=None if calls_per_step is None else calls_per_step.get(self, 0.0),
+        )
 
 
 @dataclass(slots=True)
@@ -48,6 +59,7 @@ class _OpLog:
     followed: bool  # whether it gets rows: it is wanted, or patterns are being looked for
     special: bool  # whether every call needs `_pass_on`
     has_mask: bool  # whether every call's mask is read, since calls that differ in it get own rows
+    tf32_setting: str | None  # the one that is read at every call, for the same reason
     by_phase: dict[str, dict[tuple, Row]]
 
 
@@ -68,7 +80,7 @@ class Recorder(torch_private.Mode):
         self._wanted = wanted
         self._peek = peek
         self._ops: dict[int, _OpLog] = {}
-        self.rows: dict[tuple[Signature, str], Row] = {}
+        self.rows: dict[tuple[Signature, str, bool | None], Row] = {}
         self.optimizer = OptimizerWatch()
         self._modules = ModulePaths()
         self._adding = RLock()
@@ -85,10 +97,15 @@ class Recorder(torch_private.Mode):
         if self._finder is not None:
             self._finder.match_waiting()
 
-    def entries(self) -> list[Entry]:
+    def tally(self) -> dict[Row, int]:
+        """Each row's calls so far."""
+        self.count_patterns()
+        return {row: row.calls[1] for row in list(self.rows.values())}
+
+    def entries(self, calls_per_step: Mapping[Row, float] | None = None) -> list[Entry]:
         self.count_patterns()
         rows = [row for row in list(self.rows.values()) if row.calls[1]]
-        entries = [row.entry() for row in rows]
+        entries = [row.entry(calls_per_step) for row in rows]
         if main_device(entries) == "cuda":  # libraries build models on `meta`, which is no work
             return [entry for entry in entries if not entry.signature.is_meta]
         return entries
@@ -140,6 +157,8 @@ class Recorder(torch_private.Mode):
         key = argument_keys(values, phase == "optimizer", {})
         if log.has_mask and (mask := self._mask(op, args, kwargs or {})):
             key += (str(mask),)
+        if log.tf32_setting:
+            key += (fp32_precision("cuda", log.tf32_setting),)
         row = log.by_phase[phase].get(key)
         if row is None:
             if self._is_hypothetical():
@@ -184,6 +203,7 @@ class Recorder(torch_private.Mode):
             signature = Signature(launch.op, describe_launch(launch, self._peek), (), any_floats)
             module = self._modules.current() if phase == "forward" else None
             self._launches[key] = self.row_for(signature, phase, module)
+            self._launches[key].costs = launch.costs
         row = self._launches[key]
         row.calls[0] += 1
         try:
@@ -237,8 +257,10 @@ class Recorder(torch_private.Mode):
         call = torch_private.direct_call(op) if plain else op
         has_mask = mask_argument(op) is not None
         by_phase: dict[str, dict[tuple, Row]] = {phase: {} for phase in PHASES}
-        self._ops[id(op)] = _OpLog(op, call, wanted, followed, not plain, has_mask, by_phase)
-        return self._ops[id(op)]
+        setting = tf32.setting_of(name)
+        log = _OpLog(op, call, wanted, followed, not plain, has_mask, setting, by_phase)
+        self._ops[id(op)] = log
+        return log
 
     def _mask(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Mask | None:
         if self._peek is None or in_fake_mode():
@@ -261,11 +283,13 @@ class Recorder(torch_private.Mode):
         return self.row_for(signature, phase, module)
 
     def row_for(self, signature: Signature, phase: str, module: str | None) -> Row:
+        allowed = tf32.is_allowed(signature)
+        key = signature, phase, allowed
         with self._adding:
-            if (signature, phase) not in self.rows:
-                self.rows[signature, phase] = Row(signature, phase, module, self.new_counters())
-                self.row_changed(self.rows[signature, phase])
-        return self.rows[signature, phase]
+            if key not in self.rows:
+                self.rows[key] = Row(signature, phase, module, self.new_counters(), tf32=allowed)
+                self.row_changed(self.rows[key])
+        return self.rows[key]
 
 
 torch_private.hide_from_compiler(Recorder.__torch_dispatch__)

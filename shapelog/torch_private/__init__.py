@@ -177,6 +177,10 @@ def _schema_returns(op: OpOverload) -> tuple[str | None, ...]:
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 
+# By backend and kind of op. It gives what is in force, whichever of torch's APIs set it.
+fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+
+
 def latest_autograd_node() -> int:
     """The sequence number of this thread's newest node. Autograd makes it before a mode runs."""
     return torch._C._autograd._get_sequence_nr() - 1

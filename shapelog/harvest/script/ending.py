@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from shapelog.harvest.job import Failure
 from shapelog.harvest.script.command import Window
 from shapelog.harvest.script.journal import Journal
-from shapelog.store.run import FAILED_CALL, Entry, without_meta
+from shapelog.signature.caveats import Caveat
+from shapelog.store.run import Entry, without_meta
 from shapelog.text import plural
 
 
@@ -16,6 +17,7 @@ class Ending:
     is_partial: bool
     failed_call: Entry | None
     notes: list[str]
+    steps: int | None  # that the entries hold, if any
 
 
 def judge_ending(
@@ -47,15 +49,16 @@ def judge_ending(
     if failure is None and not entries and not journal.facts.calls_seen:
         reason = "the script called no operator, unless in another process, which is not recorded"
         failure = Failure("NoOps", reason)
-    return Ending(entries, failure, failure is not None or is_short, failed_call, notes)
+    is_partial = failure is not None or is_short
+    return Ending(entries, failure, is_partial, failed_call, notes, steps if steps > 0 else None)
 
 
 def _unfinished_calls(journal: Journal, crashed: bool) -> list[Entry]:
     """A run that was stopped is always inside some call, which matters only if it never returns."""
     if journal.facts.raised is not None:
-        return [Entry(*journal.facts.raised, 1, caveats=(FAILED_CALL,))]
+        return [replace(journal.facts.raised, count=1, caveats=(Caveat.FAILED,))]
     rows = [row for row in journal.rows if row.running and (crashed or not row.entry.count)]
-    return [replace(row.entry, count=1, caveats=(FAILED_CALL,)) for row in rows]
+    return [replace(row.entry, count=1, caveats=(Caveat.FAILED,)) for row in rows]
 
 
 def _with_call(entries: list[Entry], call: Entry) -> list[Entry]:
@@ -66,7 +69,7 @@ def _with_call(entries: list[Entry], call: Entry) -> list[Entry]:
             kept.append(entry)
             continue
         call = replace(call, signature=replace(call.signature, outputs=entry.signature.outputs))
-        if entry.phase == call.phase:
+        if (entry.phase, entry.tf32) == (call.phase, call.tf32):
             call = replace(
                 entry, signature=call.signature, count=entry.count + 1, caveats=call.caveats
             )

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shapelog.signature import Signature
 from shapelog.store.run import Entry
 
 _PAIR_BYTES = 16
@@ -25,7 +24,8 @@ class Facts:
     caveats: set[str] = field(default_factory=set)
     calls_seen: bool = False  # whether anything ran, also outside --ops
     gpu_peak_bytes: int | None = None
-    raised: tuple[Signature, str] | None = None  # the call, and its phase, that ended the script
+    gpu_reserved_bytes: int | None = None
+    raised: Entry | None = None  # the call that ended the script
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from shapelog.harvest.script.journal import Facts, JournalWriter
-from shapelog.record.provenance import gpu_peak_bytes, versions
+from shapelog.record.memory import Peaks
+from shapelog.record.provenance import versions
 from shapelog.record.recorder import Recorder, Row
 from shapelog.record.summary import Peek
 
@@ -38,12 +40,14 @@ class RunFacts:
 
 
 class JournalRecorder(Recorder):
+    """Keeps its rows and counts where the parent finds them, however the script ends."""
+
     def __init__(
         self, facts: RunFacts, wanted: Callable[[str], bool] | None, peek: Peek | None
     ) -> None:
         super().__init__(wanted, peek, fused=True)
         self._facts = facts
-        self._pairs: dict[int, int] = {}  # by the `id` of a row
+        self._pairs: dict[Row, int] = {}
         os.register_at_fork(after_in_child=self._detach)  # as in a data loader's workers
 
     def new_counters(self) -> Any:
@@ -52,7 +56,7 @@ class JournalRecorder(Recorder):
 
     def row_changed(self, row: Row) -> None:
         if (writer := self._facts.writer) is not None:
-            pair = self._pairs.setdefault(id(row), writer.pairs - 1)
+            pair = self._pairs.setdefault(row, writer.pairs - 1)
             writer.write_row(pair, row.entry())
             self._facts.update_versions()
 
@@ -64,21 +68,31 @@ class JournalRecorder(Recorder):
             signature = row.signature
             with contextlib.suppress(RuntimeError):  # after a GPU's assert, nothing can be read
                 signature = self.describe_call(op, args, kwargs, row.phase)
-            vars(error).setdefault(_FAILED_CALL, (signature, row.phase))
+            vars(error).setdefault(_FAILED_CALL, replace(row.entry(), signature=signature))
 
-    def forget_counts(self) -> None:
-        self.count_patterns()
-        for row in list(self.rows.values()):
-            row.calls[0] -= row.calls[1]
-            row.calls[1] = 0
+    def forget(self, counts: Mapping[Row, int]) -> None:
+        """Takes these calls out of the log."""
+        for row, count in counts.items():
+            row.calls[0] -= count
+            row.calls[1] -= count
 
-    def finish(self, error: BaseException | None = None) -> None:
+    def finish(
+        self,
+        calls_per_step: Mapping[Row, float] | None,
+        peaks: Peaks | None,
+        error: BaseException | None = None,
+    ) -> None:
         """Records nothing further. `error` is what ended the script."""
         self.count_patterns()
+        if (writer := self._facts.writer) is not None and calls_per_step is not None:
+            for row, pair in list(self._pairs.items()):
+                writer.write_row(pair, row.entry(calls_per_step))
         self._facts.update_versions()
-        raised = _failed_call(error)
         self._facts.update(
-            calls_seen=self.calls_seen, gpu_peak_bytes=gpu_peak_bytes(), raised=raised
+            calls_seen=self.calls_seen,
+            gpu_peak_bytes=peaks.allocated if peaks else None,
+            gpu_reserved_bytes=peaks.reserved if peaks else None,
+            raised=_failed_call(error),
         )
         self._detach()
 

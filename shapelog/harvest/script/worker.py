@@ -44,14 +44,14 @@ def run_script(script: Script, recording: Recording) -> Failure | None:
         if script.world_size and not recording.simulated:
             stack.enter_context(simulated_group(facts.add_caveat))
         recorder = JournalRecorder(facts, op_matcher(recording.ops or "all"), peek)
-        steps = Steps(script.window, recorder, _writer.steps)
+        steps = Steps(script.window, recorder, facts, _writer.steps)
         stack.enter_context(steps.watching())
         stack.enter_context(counting_replays(recorder, steps))
         stack.enter_context(following_threads(recorder))
         with recorder:
             error = _run(script)
         failure = _failure(error)
-        recorder.finish(error if failure else None)
+        steps.script_ended(error if failure else None)
         del error  # its frames hold the script's open files
         atexit._run_exitfuncs()  # a worker never reaches the interpreter's exit
         gc.collect()  # closes, and so flushes, the files that the script left open
