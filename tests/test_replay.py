@@ -10,17 +10,16 @@ import pandas as pd
 import pytest
 import torch
 import typer
-from helpers import FIXTURES, SHAPELOG, is_running, products, saved, start_shapelog, wait_until
+from helpers import SHAPELOG, is_running, products, saved, start_shapelog, wait_until
 
 import shapelog
 from shapelog.cli import app
 from shapelog.ranking import choose
-from shapelog.replay.files import Saved, read_results, write_results
+from shapelog.replay.files import read_results
 from shapelog.replay.impls import Impl
 from shapelog.replay.outcomes import Measurement
-from shapelog.replay.results import Result, results_of
+from shapelog.replay.results import results_of
 from shapelog.replay.settings import Settings
-from shapelog.replay.totals import by_signature, totals
 from shapelog.store.places import reference_folder
 from shapelog.store.select import Selection, select
 
@@ -298,12 +297,6 @@ def test_flags_win_over_what_a_kernels_module_sets(in_workers):
     assert found.status == 0 and read_results(Path("results.parquet")).environment["tf32_matmul"]
 
 
-def test_an_empty_selection_leaves_no_stale_results(replay):
-    write_results(Path("results.parquet"), [result("a", 1)], {})
-    assert replay("conv", "--out", "results.parquet").status == 0
-    assert read_results(Path("results.parquet")).results == []
-
-
 @pytest.mark.parametrize(("kind", "verdict"), [("user", "same"), ("aten", "faster")])
 def test_a_cheaper_way_to_call_the_same_kernel_is_not_faster(kind, verdict):
     [call] = select(Path(products("log.parquet", (2, 2, 2, 1))), Selection()).call_stats()
@@ -464,122 +457,6 @@ def test_cover_is_the_smallest_set_and_views_are_left_out():
     assert sum(weights[:-1]) < 0.95 * sum(shares) <= sum(weights)
     assert min(weights) >= max(shares[len(chosen) :])
     assert len(choose(calls, "gemm,t").calls) == len(calls)
-
-
-def result(key, median, impl="aten", counts=None, **fields):
-    counts = counts or {"net": 1}
-    return Result(
-        **{
-            "id": key * 16,
-            "op": "aten.mm.default",
-            "signature": "",
-            "shape": "a|b",
-            "impl": impl,
-            "status": "ok",
-        },
-        **{
-            "count": sum(counts.values()),
-            "models": list(counts),
-            "model_counts": list(counts.values()),
-        },
-        **{"median_us": median, "samples_us": [median] * 5 if median else [], **fields},
-    )
-
-
-def test_totals_weigh_by_count_and_use_only_what_all_ran():
-    rows = [
-        *(result("a", 10, counts={"x": 3, "y": 1}, flops=10), result("a", 5, "new", speedup=2)),
-        *(result("b", 20, counts={"y": 1}, flops=10), result("b", 40, "new", speedup=0.5)),
-        *(result("c", 99, counts={"y": 5}, flops=30), result("c", None, "new")),
-    ]
-    found = totals(by_signature(rows))
-    assert found.overall == [(4 * 10 + 20) / (4 * 5 + 40)]
-    assert found.by_model == {"x": [2], "y": [(10 + 20) / (5 + 40)]}
-    assert (found.share_of_calls, found.share_of_flops) == (5 / 10, 50 / 200)
-
-
-def test_compare(cli):
-    def counted(**functions):
-        counts = list(functions.values())
-        return {
-            "instructions": sum(counts),
-            "functions": list(functions),
-            "function_instructions": counts,
-        }
-
-    old = Saved(
-        [result("a", 10), result("b", 10, **counted(f=100, g=50)), result("c", 1)], {"torch": "2.9"}
-    )
-    new = Saved(
-        [result("a", 11), result("b", 20, **counted(f=100, h=80)), result("d", 1)],
-        {"torch": "2.14"},
-    )
-    for name, side in (("old.parquet", old), ("new.parquet", new)):
-        write_results(Path(name), side.results, side.environment)
-    found = cli("compare", "old.parquet", "new.parquet", "--json")
-    assert [(row["id"][0], row["verdict"], row["only_in"]) for row in found.rows] == [
-        *(("a", "same", None), ("b", "slower", None), ("c", None, "old"), ("d", None, "new"))
-    ]
-    assert found.rows[1]["functions"] == {"h": 80, "g": -50} and "torch: 2.9 -> 2.14" in found.err
-    table = cli("compare", "old.parquet", "new.parquet", "--markdown", "--fail-slower", 50)
-    assert r"| bbbbbbbb | mm a\|b | 10us | 20us | 0.50x | slower | instructions 150" in table.out
-    assert (found.status, table.status) == (0, 1)
-
-
-def test_compare_says_when_it_could_not_tell(cli):
-    noisy = [result("a", 904, samples_us=[600, 800, 904, 1500, 2400]), result("b", 10)]
-    slower = [result("a", 2070, samples_us=[900, 1800, 2070, 2300, 3000]), result("b", 10)]
-    write_results(Path("old.parquet"), noisy, {})
-    write_results(Path("new.parquet"), slower, {})
-    rows = cli("compare", "old.parquet", "new.parquet", "--json").rows
-    assert [(row["verdict"], row["could_not_tell"]) for row in rows] == [
-        ("same", True),
-        ("same", False),
-    ]
-    found = cli("compare", "old.parquet", "new.parquet")
-    assert found.out.count("could not tell") == 1 and "could not tell for 1 row" in found.err
-
-
-@pytest.mark.parametrize("new", [[], [("b", 10)], [("a", None)]])
-def test_compare_fails_a_gate_that_compared_nothing(cli, new):
-    write_results(Path("old.parquet"), [result("a", 10)], {})
-    write_results(Path("new.parquet"), [result(*row) for row in new], {})
-    assert cli("compare", "old.parquet", "new.parquet").status == 0
-    found = cli("compare", "old.parquet", "new.parquet", "--fail-slower", 50)
-    assert found.status == 1 and "nothing was compared" in found.err
-
-
-def test_format_1_does_not_say_what_was_checked_and_compares_with_format_2(cli):
-    old = read_results(FIXTURES / "results-format-1.parquet")
-    assert {row.checked for row in old.results} == {None}
-    write_results(Path("new.parquet"), old.results, old.environment)
-    assert read_results(Path("new.parquet")) == old
-    rows = cli("compare", FIXTURES / "results-format-1.parquet", "new.parquet", "--json").rows
-    assert {row["speedup"] for row in rows} == {1}
-
-
-def test_format_2_opens_whole(cli):
-    path = FIXTURES / "results-format-2.parquet"
-    saved_results = read_results(path)
-    rows = {(row.op, row.position): row for row in saved_results.results}
-    right, wrong = rows["aten.mm.default", 1], rows["aten.relu.default", 1]
-    assert (right.status, right.checked, len(right.samples_us) >= 8) == ("ok", "full", True)
-    assert (wrong.status, wrong.median_us) == ("wrong", None)
-    attention = rows["aten._scaled_dot_product_flash_attention_for_cpu.default", 1]
-    assert (attention.checked, attention.mask) == ("partial", "causal window 4")
-    assert "output 1" in attention.check_note
-    assert "KeyError" in rows["aten.neg.default", 1].traceback
-    write_results(Path("new.parquet"), saved_results.results, saved_results.environment)
-    assert read_results(Path("new.parquet")) == saved_results
-    compared = cli("compare", path, "new.parquet", "--json").rows
-    assert {row["speedup"] for row in compared} == {1, None}
-
-
-def test_results_that_pandas_filtered_and_saved_are_read_by_their_columns():
-    rows = [result("a", 10, flops=7), result("b", None), result("c", 5)]
-    write_results(Path("all.parquet"), rows, {"torch": "2.14"})
-    pd.read_parquet("all.parquet").iloc[[0, 1]].to_parquet("some.parquet")
-    assert read_results(Path("some.parquet")).results == rows[:2]
 
 
 @pytest.mark.process

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shapelog.ops.fused import PICK, STEP_FUNCTIONS, is_backward
+from shapelog.rebuild.passes import Passes
 from shapelog.rebuild.resolve import CannotRebuild, resolve_symbol
 from shapelog.signature import Signature, Symbol, Value
 from shapelog.signature.pattern import GRAD_OUTPUT, Step
@@ -38,14 +39,14 @@ class PatternOp(PythonOp):
         assert signature.pattern is not None
         pattern = signature.pattern
         self.is_backward = is_backward(signature)
-        self.keywords, self._requires_grad = pattern.keywords, pattern.requires_grad
+        self.keywords, self.requires_grad = pattern.keywords, pattern.requires_grad
         by_name = (*self.keywords, GRAD_OUTPUT)
         parameters = [
             Parameter(name, "Any", name not in by_name, None, name in by_name, False)
             for name, _ in signature.inputs
         ]
         super().__init__(
-            signature.op, parameters, len(self._requires_grad) if self.is_backward else 1
+            signature.op, parameters, len(self.requires_grad) if self.is_backward else 1
         )
         self._positional = [p.name for p in parameters if not p.keyword_only]
         _check(signature)
@@ -60,38 +61,18 @@ class PatternOp(PythonOp):
         return values[self._steps[-1].result]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = self.runner(self.forward, dict(zip(self._positional, args, strict=False)) | kwargs)
-        assert run is not None
-        return run()
-
-    def runner(
-        self, function: Callable[..., Any], arguments: Mapping[str, Any]
-    ) -> Callable[[], Any] | None:
-        """What to time, with `function` as the forward pass; None if that declines the call.
-
-        For a backward call, the forward pass is made now, and only the gradients are left.
-        """
-        given = {name: value for name, value in arguments.items() if name != GRAD_OUTPUT}
-        if self.is_backward:
-            given |= {name: given[name].detach().requires_grad_() for name in self._requires_grad}
-        args, kwargs = split_arguments(self, given)
         if not self.is_backward:
-            return functools.partial(function, *args, **kwargs)
-        with torch.enable_grad():
-            output = function(*args, **kwargs)
-        if output is NotImplemented:
-            return None
-        if not isinstance(output, Tensor) or not output.requires_grad:
-            raise TypeError("--phase backward needs a result that autograd can differentiate")
-        inputs, grad_output = [given[name] for name in self._requires_grad], arguments[GRAD_OUTPUT]
+            return self.forward(*args, **kwargs)
+        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
+        return self.passes(self.forward, arguments).run()
 
-        def gradients() -> Any:
-            found = torch.autograd.grad(
-                output, inputs, grad_output, retain_graph=True, materialize_grads=True
-            )
-            return found if len(found) > 1 else found[0]
-
-        return gradients
+    def passes(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Passes:
+        """`function` in the pattern's place. Inputs require gradients where the model's did."""
+        tracked = {name: arguments[name].detach().requires_grad_() for name in self.requires_grad}
+        given = {**arguments, **tracked}
+        gradient = given.pop(GRAD_OUTPUT, None)
+        args, kwargs = split_arguments(self, given)
+        return Passes(functools.partial(function, *args, **kwargs), [*tracked.values()], gradient)
 
     def with_dtypes(self, change: Callable[[torch.dtype], torch.dtype]) -> "PatternOp":
         changed = copy.copy(self)

@@ -32,6 +32,8 @@ class FirstCall:
     seconds: float
     label: str | None = None  # how the call differs from what was asked for
     checking_seconds: float = 0.0  # that observing it added
+    with_forward: bool = False  # these two are as in `Measurement`
+    has_own_backward: bool = False
 
 
 class Bench(Protocol):

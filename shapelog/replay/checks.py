@@ -24,10 +24,11 @@ class Checks:
 
     def _candidates(self) -> list[int]:
         running = self._lineup.running()
-        return running[1:] if 0 in running else []
+        return [i for i in self._lineup.roles.checked if i in running] if 0 in running else []
 
-    def are_possible(self) -> bool:
-        return bool(self._candidates())
+    def concern(self, index: int) -> bool:
+        """Whether this implementation is judged, or is the reference for one that is."""
+        return bool(self._candidates()) if index == 0 else index in self._candidates()
 
     @contextlib.contextmanager
     def _counting(self) -> Iterator[None]:
@@ -78,14 +79,16 @@ class Checks:
                 self._in_the_timer("at the end of timing", new_values=False)
             self._in_the_timer("after timing", new_values=True)
             for index in self._candidates():
-                if self._pool.impls[index].traits.is_users and self._is_much_faster(index):
+                if self._pool.impls[index].traits.is_users and self._may_be_much_faster(index):
                     with self._lineup.bench(index, 10 * self._lineup.patience) as bench:
                         bench.refuse_memoising(index)
 
-    def _is_much_faster(self, index: int) -> bool:
+    def _may_be_much_faster(self, index: int) -> bool:
         sides = self._lineup.measurements[0], self._lineup.measurements[index]
-        baseline, candidate = (statistics.median(side.samples_us) for side in sides)
-        return baseline > _WORTH_KEEPING * candidate
+        if not sides[0].samples_us:
+            return True
+        reference, candidate = (statistics.median(side.samples_us) for side in sides)
+        return reference > _WORTH_KEEPING * candidate
 
     def _in_the_timer(self, when: str, new_values: bool) -> None:
         if new_values:
@@ -102,9 +105,11 @@ class Checks:
             return False
         candidates, are_ready = self._candidates(), False
         elsewhere = {
-            self._pool.impls[i].python: i for i in candidates if not self._pool.together(0, i)
+            self._pool.impls[i].python: i for i in lineup.running() if not self._pool.together(0, i)
         }
-        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience) as bench:
+        # A reference of the user's answers for its own failures.
+        judging = () if self._pool.impls[0].traits.is_users else candidates
+        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience, judging) as bench:
             if not candidates:
                 bench.stop_checking()
             elif timed:
@@ -128,7 +133,7 @@ class Checks:
                 bench.save_outputs(index, outputs)
         if index not in self._candidates():
             return
-        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience) as bench:
+        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience, judging=[index]) as bench:
             judgement = bench.check(index, outputs)
             found = lineup.measurements[index]
             if judgement.status is not Status.OK:

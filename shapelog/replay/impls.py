@@ -33,15 +33,16 @@ class Kind:
     is_recorded_op: bool = False  # so it has nothing to compile or tune, and shows the call's cost
     is_users: bool = False  # the user's code, which may serve calls that torch cannot run here
     compiles: bool = False  # its first call is a compile, whose time is reported
+    is_attention: bool = False  # it is called as `scaled_dot_product_attention` is
     builds: bool = False  # it is built from source before the replay starts
 
 
 KINDS = {
     "aten": Kind(is_recorded_op=True),
     "compile": Kind(compiles=True),
-    "sdpa": Kind(),
+    "sdpa": Kind(is_attention=True),
     "user": Kind(is_users=True),
-    "user_sdpa": Kind(is_users=True),
+    "user_sdpa": Kind(is_users=True, is_attention=True),
     "extension": Kind(is_users=True, builds=True),
 }
 
@@ -57,6 +58,10 @@ class Impl:
     @property
     def traits(self) -> Kind:
         return KINDS[self.kind]
+
+    def runs_same_code(self, other: "Impl") -> bool:
+        """However the two are spelled."""
+        return (self.kind, self.target, self.python) == (other.kind, other.target, other.python)
 
 
 ATEN = Impl("aten", "aten")

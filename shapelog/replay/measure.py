@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 
 from shapelog.replay import stats
+from shapelog.replay.bench import FirstCall
 from shapelog.replay.checks import Checks
 from shapelog.replay.lineup import Lineup, StartAgain
 from shapelog.replay.outcomes import Checked, over_budget
 from shapelog.replay.pool import Pool
+from shapelog.replay.roles import Roles
 from shapelog.replay.timers import Survey, timers_to_try
 from shapelog.replay.timers.wall import calls_per_block
 from shapelog.signature import Signature
@@ -25,10 +27,18 @@ _ALONE_SECONDS = 0.25  # of sampling, when there is nothing to compare
 
 
 class Trial:
-    def __init__(self, pool: Pool, signature: Signature, comparisons: int, estimate: float) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        signature: Signature,
+        comparisons: int,
+        estimate: float,
+        roles: Roles | None = None,
+    ) -> None:
         """`estimate` is the seconds that one call should take."""
         self._pool, self._signature, self._comparisons = pool, signature, comparisons
-        self._lineup = Lineup(pool, patience=pool.settings.timeout + 10 * estimate)
+        roles = roles or Roles.in_order(pool.impls)
+        self._lineup = Lineup(pool, roles, patience=pool.settings.timeout + 10 * estimate)
         self.checks = Checks(self._lineup)
         self.measurements = self._lineup.measurements
         self._attempts = 0  # each has values of its own
@@ -44,7 +54,7 @@ class Trial:
 
     def run(self, sampling: float, longest_call: float) -> None:
         """Sample for about `sampling` seconds. Give up if the recorded op passes `longest_call`."""
-        while self._lineup.running():
+        while self._lineup.timed():
             with contextlib.suppress(StartAgain):
                 self._prepare(longest_call, check=True)
                 if not self._pool.settings.check_only:
@@ -70,7 +80,9 @@ class Trial:
         if check:
             for index in self._lineup.running():
                 self.measurements[index].checked = Checked.NONE
-        for index in self._lineup.running():
+        for index in range(len(pool.impls)):
+            if index not in self._lineup.running():
+                continue
             if not any(pool.together(index, other) for other in loaded):
                 if len(loaded) == 1:
                     with self._lineup.bench(loaded[0]) as bench:
@@ -80,7 +92,7 @@ class Trial:
                 if index not in self._lineup.running():
                     continue
                 loaded.append(index)
-            checking = check and self.checks.are_possible()
+            checking = check and self.checks.concern(index)
             if pool.impls[index].traits.is_recorded_op:
                 self._first_recorded_call(index, checking, longest_call)
             else:
@@ -95,36 +107,40 @@ class Trial:
         """It may compile or tune itself first, which the budget does not pay for."""
         found, compiles = self.measurements[index], self._pool.impls[index].traits.compiles
         with self._lineup.bench(index, self._lineup.patience * (10 if compiles else 1)) as bench:
-            first = bench.first_call(index, checking)
-            self.checks.seconds += first.checking_seconds
-            found.reason = first.label
+            first = self._note_first(index, bench.first_call(index, checking))
             self._lineup.uncharged += first.seconds
             if compiles and found.compile_seconds is None:
                 found.compile_seconds = first.seconds
 
+    def _note_first(self, index: int, first: FirstCall) -> FirstCall:
+        found = self.measurements[index]
+        found.reason = first.label
+        found.with_forward, found.has_own_backward = first.with_forward, first.has_own_backward
+        self.checks.seconds += first.checking_seconds
+        return first
+
     def _first_recorded_call(self, index: int, checking: bool, longest_call: float) -> None:
         limit = self._lineup.patience  # once its cost is known, a long silence is a hang
+        running = self._lineup.running()
         if self._first_seconds is None:
             limit = min(longest_call, limit)
         try:
             with self._lineup.bench(index, limit) as bench:
-                first = bench.first_call(index, checking)
-                self.checks.seconds += first.checking_seconds
-                self.measurements[index].reason = first.label
+                first = self._note_first(index, bench.first_call(index, checking))
                 self._first_seconds = self._first_seconds or first.seconds
         except StartAgain as lost:
             timed_out = getattr(lost.__cause__, "kind", None) is Ending.TIMEOUT
             if timed_out and limit < self._lineup.patience:
                 self._cut_off_seconds = 2 * limit
                 self._lineup.uncharged -= limit
-                for each in {index, *self._lineup.running()}:
+                for each in running:
                     self.measurements[each] = over_budget(f"one call took over {limit:.0f} s")
             raise
 
     def _start_timers(self) -> None:
         """All get the same timer, since each timer has a bias of its own."""
         surveys: list[Survey] = []
-        for index in self._lineup.running():
+        for index in self._lineup.timed():
             with self._lineup.bench(index) as bench:
                 if survey := bench.survey(index):
                     surveys.append(survey)
@@ -136,17 +152,17 @@ class Trial:
             if timer not in self._obstacles and self._start_timer(timer):
                 break
             passed_over.append(f"no {timer} timer, as {self._obstacles[timer]}")
-        for index in self._lineup.running():
+        for index in self._lineup.timed():
             self.measurements[index].timer_fallback = "; ".join(passed_over) or None
 
     def _start_wall_clocks(self) -> None:
-        for index in self._lineup.running():
-            if len(self._lineup.running()) > 1:
+        for index in self._lineup.timed():
+            if len(self._lineup.timed()) > 1:
                 # A renewed worker needs these calls too. Its first few fault in new heap pages,
                 # and do so alike after every fork, which would count against one side.
                 with self._lineup.bench(index) as bench:
                     self._wall_seconds.setdefault(index, bench.wall_seconds(index))
-        running, blocks = self._lineup.running(), {}
+        running, blocks = self._lineup.timed(), {}
         if len(running) > 1:
             sizes = calls_per_block([self._wall_seconds[index] for index in running])
             blocks = dict(zip(running, sizes, strict=True))
@@ -155,7 +171,7 @@ class Trial:
                 bench.start_wall_clock(index, blocks.get(index))
 
     def _start_timer(self, timer: str) -> bool:
-        for index in self._lineup.running():
+        for index in self._lineup.timed():
             obstacle = None
             with self._lineup.bench(index) as bench:
                 obstacle = bench.start_timer(index, timer)
@@ -168,7 +184,7 @@ class Trial:
         return True
 
     def _sample(self, seconds: float) -> None:
-        running = self._lineup.running()
+        running = self._lineup.timed()
         if len(running) == 1:
             [index] = running
             with self._lineup.bench(index) as bench:
@@ -199,7 +215,7 @@ class Trial:
     def _round(self, order: list[int]) -> dict[int, float]:
         found = {}
         for index in order:
-            if index in self._lineup.running():
+            if index in self._lineup.timed():
                 with self._lineup.bench(index) as bench:
                     found[index] = bench.sample(index)
             if index not in found:
@@ -221,12 +237,12 @@ class Trial:
             yield done
 
     def _describe(self) -> None:
-        for index in self._lineup.running():
+        for index in self._lineup.timed():
             with self._lineup.bench(index) as bench:
                 self.measurements[index].timing = bench.timing(index)
         if not self._pool.settings.instructions:
             return
-        for index in self._lineup.running():
+        for index in self._lineup.timed():
             start = time.monotonic()
             with self._lineup.bench(index, 60 * self._lineup.patience) as bench:
                 self.measurements[index].instructions_by_function = bench.count_instructions(index)

@@ -27,7 +27,9 @@ class Reason(StrEnum):
     OVER_BUDGET = "over --budget"
     DECLINED = "it returned NotImplemented"
     BASELINE_VARIES = "cannot be checked: the baseline's own result varies"
-    NO_BASELINE = "with no check or verdict, as the baseline did not run"
+    NOT_JUDGED = "not judged"
+    NO_BASELINE = "with no verdict, as the baseline was not timed"
+    ONE_PASS = "a kernel with its own backward pass gets its verdict on the backward row"
     SIMULATED = "a simulated process gives no times; --check-only runs without them"
 
 
@@ -67,7 +69,14 @@ class Measurement:
     timing: Timing | None = None
     timer_fallback: str | None = None  # why a better timer was not used
     compile_seconds: float | None = None
+    with_forward: bool = False  # a backward call's samples include its forward pass
+    has_own_backward: bool = False  # so these samples of a forward pass may hold more or less work
     instructions_by_function: dict[str, float] = field(default_factory=dict)  # for one call
+
+
+def not_judged(cause: str, traceback: str | None = None) -> Measurement:
+    """For a kernel that the checks could not be finished on, through no fault of its own."""
+    return Measurement(Status.SKIPPED, f"{Reason.NOT_JUDGED}, as {cause}", traceback=traceback)
 
 
 def over_budget(detail: str) -> Measurement:

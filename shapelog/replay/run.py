@@ -12,11 +12,12 @@ from shapelog.rebuild.retarget import float_dtype, retarget
 from shapelog.replay import stats
 from shapelog.replay.budget import LEAST_SAMPLING, Budget
 from shapelog.replay.cost_model import CostModel
-from shapelog.replay.impls import ATEN, Impl
+from shapelog.replay.impls import Impl, parse_impl
 from shapelog.replay.measure import Trial
 from shapelog.replay.outcomes import Measurement, over_budget
 from shapelog.replay.pool import Pool, open_pool
 from shapelog.replay.results import Result, add_peak_share, results_of
+from shapelog.replay.roles import Roles, assign_roles
 from shapelog.replay.settings import Settings
 from shapelog.signature import Signature
 from shapelog.store.select import CallStats
@@ -31,36 +32,45 @@ _VALGRIND = ("valgrind", "callgrind_control", "callgrind_annotate")
 
 
 class Replay:
+    """The plan of a replay, which `results` carries out. `impls` are those that have rows."""
+
     def __init__(
-        self, calls: Sequence[CallStats], impls: Sequence[Impl], settings: Settings
+        self,
+        calls: Sequence[CallStats],
+        impls: Sequence[Impl],
+        settings: Settings,
+        reference: Impl | None = None,
     ) -> None:
+        """`reference` stands in for `settings.check_against`, where that cannot name it."""
         settings = replace(settings, device=real_device(settings.device))
-        if settings.check_only and len(impls) == 1 and impls[0] != ATEN:
-            impls = [ATEN, *impls]
-        _refuse_conflicts(impls, settings)
-        self.calls, self.impls, self.settings = calls, impls, settings
+        if reference is None and settings.check_against is not None:
+            reference = parse_impl(settings.check_against)
+        self._roles = roles = assign_roles(impls, reference, settings.check_only)
+        self.impls = impls = [roles.impls[index] for index in roles.rows]
+        self.calls, self.settings, self.reference = calls, settings, roles.impls[0]
+        _refuse_conflicts(roles, settings)
         dtype = settings.dtype and float_dtype(settings.dtype)
-        self._signatures = [retarget(call.signature, None, dtype) for call in calls]
+        self.signatures = [retarget(call.signature, None, dtype) for call in calls]
         self._comparisons = max(len(calls) * (len(impls) - 1), 1)
         self.environment: dict[str, Any] = {}
         self.seconds_needed = 0.0  # an estimate, for every signature to be timed
         self.checking_seconds = 0.0
         # It grows as the workers start, by all that these files import and include.
-        self.files_read: list[Path] = [file for impl in impls for file in impl.files]
+        self.files_read: list[Path] = [file for impl in roles.impls for file in impl.files]
         self.files_read += [file for name in settings.imports for file in source_files(name)]
 
     def results(self) -> Generator[list[Result], None, None]:
         """For each signature, a result per implementation. Closing this stops the workers."""
         if not self.calls:
             return
-        with open_pool(self.impls, self.settings) as pool:
+        with open_pool(self._roles.impls, self.settings) as pool:
             self.environment = self._environment(pool)
             for started in pool.started.values():
                 self.files_read += map(Path, started.files_read)
             model = CostModel(self.settings.device, functools.cache(pool.probe))
-            costs = [self._cost(model, signature) for signature in self._signatures]
+            costs = [self._cost(model, signature) for signature in self.signatures]
             budget = Budget(self.settings.budget, costs, len(self.impls))
-            for call, signature in zip(self.calls, self._signatures, strict=True):
+            for call, signature in zip(self.calls, self.signatures, strict=True):
                 found = self._measure(signature, pool, model, budget)
                 self.seconds_needed = budget.needed
                 results = results_of(
@@ -77,13 +87,14 @@ class Replay:
         if cost > allowance.total:
             budget.end(cost)
             return [over_budget(f"it needs about {cost:.2g} s") for _ in self.impls]
-        trial = Trial(pool, signature, self._comparisons, model.call_seconds(signature))
+        estimate = model.call_seconds(signature)
+        trial = Trial(pool, signature, self._comparisons, estimate, self._roles)
         trial.run(allowance.sampling, allowance.longest_call)
         self.checking_seconds += trial.checks.seconds
         if seconds := trial.call_seconds():
             model.learn(signature, seconds)
         budget.end(self._cost(model, signature), trial.uncharged)
-        return trial.measurements
+        return [trial.measurements[index] for index in self._roles.rows]
 
     def _cost(self, model: CostModel, signature: Signature) -> float:
         call_seconds = model.call_seconds(signature)
@@ -92,6 +103,8 @@ class Replay:
         calls = _CALLS_ALONE
         if len(self.impls) > 1:
             calls = _CALLS_BEFORE_ROUNDS + stats.least_rounds(self._comparisons)
+        elif self._roles.checked:
+            calls += 2 * _CALLS_TO_CHECK
         return len(self.impls) * max(calls * call_seconds, LEAST_SAMPLING)
 
     def _environment(self, pool: Pool) -> dict[str, Any]:
@@ -106,10 +119,8 @@ class Replay:
         return {**base, **differing}
 
 
-def _refuse_conflicts(impls: Sequence[Impl], settings: Settings) -> None:
+def _refuse_conflicts(roles: Roles, settings: Settings) -> None:
     if settings.check_only:
-        if len(impls) == 1:
-            raise ShapeLogError("--check-only has nothing to check; name a kernel with --impl")
         needs_times = {
             "--fail-slower": settings.fail_slower is not None,
             "--instructions": settings.instructions,
@@ -120,9 +131,9 @@ def _refuse_conflicts(impls: Sequence[Impl], settings: Settings) -> None:
                 raise ShapeLogError(f"--check-only times nothing; leave out {flag}")
     gates = {"--fail-slower": settings.fail_slower, "--min-coverage": settings.min_coverage}
     for flag, value in gates.items():
-        if value is not None and len(impls) == 1:
+        if value is not None and len(roles.rows) == 1:
             raise ShapeLogError(f"{flag} needs two implementations; name both with --impl")
-    if settings.in_process and any(impl.python for impl in impls):
+    if settings.in_process and any(impl.python for impl in roles.impls):
         raise ShapeLogError("python:PATH runs in a process of its own; leave out --in-process")
     if settings.timer != "auto" and settings.device != "cuda":
         raise ShapeLogError(f"--timer {settings.timer} times a GPU; on a CPU, leave out --timer")

@@ -32,6 +32,9 @@ class Settings:
     device: str = _flag("auto", "--device", "Run the calls on cuda, cpu or auto.", "D")
     dtype: str | None = _flag(None, "--dtype", "Use this dtype in place of the logged one.", "T")
     check_only: bool = _flag(False, "--check-only", "Check the results, and time nothing.")
+    check_against: str | None = _flag(
+        None, "--check-against", "Check your kernels against this one, in place of aten.", "IMPL"
+    )
     in_process: bool = _flag(
         False, "--in-process", "Run without workers, for pdb, ncu and compute-sanitizer."
     )
@@ -51,7 +54,8 @@ class Settings:
     min_coverage: float | None = _flag(
         None,
         "--min-coverage",
-        "Exit with 1 unless this share of the estimated time was compared.",
+        "Exit with 1 unless this share of the estimated time was compared. "
+        "--check-only and --fail-slower imply 0.9; 0 turns it off.",
         "FRACTION",
         least=0,
         most=1,

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shapelog import torch_private
 from shapelog.check.attention import (
     Band,
     band_of,
@@ -20,9 +21,12 @@ from shapelog.check.attention import (
     mask_of,
 )
 from shapelog.errors import first_line
-from shapelog.ops import family_of
+from shapelog.ops import bare_name, family_of
 from shapelog.rebuild.call import Call
-from shapelog.replay.outcomes import Reason, Refused
+from shapelog.rebuild.devices import lacks_kernel
+from shapelog.rebuild.passes import Passes
+from shapelog.rebuild.resolve import resolve_op
+from shapelog.replay.outcomes import Refused
 from shapelog.torch_errors import is_about_other_backends, lacks_attention_backend
 
 _BACKENDS = {
@@ -42,7 +46,11 @@ _DEFAULTS = {
 
 
 class Attention:
-    def __init__(self, call: Call) -> None:
+    """Making one raises `Refused` if `scaled_dot_product_attention` cannot express the call."""
+
+    def __init__(self, call: Call, in_training: bool = False) -> None:
+        """`in_training` says that the inputs of a forward call required gradients."""
+        self._call = call
         name, args = str(call.op), call.arguments
         if family_of(name) != "sdpa":
             raise Refused(f"{name} is not attention")
@@ -69,54 +77,53 @@ class Attention:
             "scale": args.get("scale"),
             "enable_gqa": query.size(1) != key.size(1),
         }
-        self._leaves = list(self._inputs)
-        if learns_mask(call):
-            self._leaves.append(self.options["attn_mask"])
+        self._tracked = []
+        if self.is_backward or in_training:
+            learned = [self.options["attn_mask"]] if learns_mask(call) else []
+            self._tracked = [tensor.requires_grad_() for tensor in (*self._inputs, *learned)]
 
-    def options_without_defaults(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.options.items()
-            if isinstance(value, Tensor) or value != _DEFAULTS[name]
-        }
+    def is_default(self, option: str) -> bool:
+        value = self.options[option]
+        return not isinstance(value, Tensor) and value == _DEFAULTS[option]
 
-    def runner(self, attend: Callable[..., Any] | None = None) -> Callable[[], Any]:
-        """The function to time. `attend` takes query, key and value, and is torch's by default.
-
-        For a backward call, the forward pass is made now, and only the gradients are timed.
-        """
+    def passes(self, attend: Callable[..., Any] | None = None) -> Passes:
+        """`attend` takes query, key and value, and is torch's by default."""
         function = attend or functools.partial(F.scaled_dot_product_attention, **self.options)
 
         def forward() -> Any:
             output = function(*map(self._heads_first, self._inputs))
             return self._heads_first(output) if isinstance(output, Tensor) else output
 
-        if not self.is_backward:
-            return forward
-        for tensor in self._leaves:
-            tensor.requires_grad_()
-        with torch.enable_grad():
-            output = forward()
-        if output is NotImplemented:
-            raise Refused(Reason.DECLINED)
-        if not isinstance(output, Tensor) or not output.requires_grad:
-            raise TypeError(
-                "a backward call needs a tensor that autograd can differentiate; "
-                "--phase forward leaves these calls out"
-            )
-        arguments = output, self._leaves, self._gradient
-        return functools.partial(
-            torch.autograd.grad, *arguments, retain_graph=True, materialize_grads=True
-        )
+        return Passes(forward, self._tracked, self._gradient)
 
-    def on_backend(self, backend: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        """The function to time, and the context that it needs."""
+    def translated(self) -> Callable[[], Any]:
+        """The work of another device's op. For a backward one, the forward pass is made now."""
+        passes = self.passes()
+        if not self.is_backward:
+            return passes.run
+        with torch.enable_grad():
+            output = passes.forward()
+        return functools.partial(passes.backward, output, self._gradient, retain_graph=True)
+
+    def logged_forward(self, device: str) -> Callable[[], Any]:
+        """The forward op that comes before this backward one, on the same inputs."""
+        name = bare_name(str(self._call.op)).removesuffix("_backward")
+        op = resolve_op(f"aten.{name if 'scaled_dot' in name else name + '_forward'}.default")
+        if lacks_kernel(op, device):
+            return self.passes().forward
+        known = {**self._call.arguments, "compute_log_sumexp": True, "return_debug_mask": False}
+        names = [parameter.name for parameter in torch_private.parameters(op)]
+        args, kwargs = torch_private.split_arguments(op, {n: known[n] for n in names if n in known})
+        return functools.partial(op, *args, **kwargs)
+
+    def on_backend(self, backend: str) -> Callable[[], Any]:
+        """The context in which torch uses this backend. Raises `Refused` if that cannot serve."""
         context = functools.partial(sdpa_kernel, _BACKENDS[backend])
         with warnings.catch_warnings(record=True, action="always") as caught, context():
             try:
-                run = self.runner()
-                if backend != "math" and not self.is_backward:
-                    run()
+                if backend != "math":
+                    with torch.enable_grad():
+                        self.passes().forward()
             except RuntimeError as error:
                 if not lacks_attention_backend(error):
                     raise
@@ -125,4 +132,4 @@ class Attention:
                 reason = " ".join(dict.fromkeys(reasons)) or str(error).partition(".")[0]
                 place = self._inputs[0].device.type
                 raise Refused(f"{backend} on {place}: {first_line(reason)}") from error
-        return run, context
+        return context

@@ -92,7 +92,7 @@ class LocalBench:
 
     def _implementation(self, index: int) -> kernels.Implementation:
         if index not in self._implementations:
-            self._implementations[index] = kernels.implement(self.impls[index])
+            self._implementations[index] = kernels.implement(self.impls[index], self.impls)
             if self.impls[index].traits.is_users:
                 self._import_faults[index] = self._patches.undo_import()
         return self._implementations[index]
@@ -170,7 +170,7 @@ class LocalBench:
             else:
                 case.outcomes[index] = case.observe(index)
             self._synchronize()
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             changed = case.device != case.signature.device or self.settings.dtype
             if changed and not self.impls[index].traits.is_users and is_device_limit(error):
                 raise Refused(f"not on {case.device}: {first_line(error, 120)}") from error
@@ -180,7 +180,11 @@ class LocalBench:
         self._refuse_patches(index)
         seconds = case.first_seconds[index]
         added = time.perf_counter() - start - seconds if checking else 0.0
-        return FirstCall(seconds, kernel.label, added)
+        has_own_backward = False
+        if kernel.passes and self.impls[index].traits.is_users and not self.settings.check_only:
+            has_own_backward = kernel.passes.has_own_backward()
+            case.arena.restore()
+        return FirstCall(seconds, kernel.label, added, kernel.with_forward, has_own_backward)
 
     def _refuse_patches(self, index: int, only_clocks: bool = False) -> None:
         if self.impls[index].traits.is_users and (fault := self._patches.undo(only_clocks)):
@@ -283,4 +287,4 @@ class LocalBench:
     @_may_refuse
     def count_instructions(self, index: int) -> dict[str, float]:
         seconds = self.sample(index) / 1e6
-        return instructions.count(self.case.signature, self.impls[index], self.settings, seconds)
+        return instructions.count(self.case.signature, self.impls, index, self.settings, seconds)

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,15 @@ _WARM_UP = 10  # calls that torch makes before it counts
 _contexts = ExitStack()  # left open until the counted process ends
 
 
-def count(signature: Signature, impl: Impl, settings: Settings, seconds: float) -> dict[str, float]:
+def count(
+    signature: Signature, impls: Sequence[Impl], index: int, settings: Settings, seconds: float
+) -> dict[str, float]:
     """Each function's own instructions in one call, which takes `seconds` without callgrind."""
     from torch.utils.benchmark import Timer
 
     calls = min(max(int(0.005 / seconds), 1), 100)
-    task = pickle.dumps((signature, impl, settings, calls, [entry for entry in sys.path if entry]))
+    folders = [entry for entry in sys.path if entry]
+    task = pickle.dumps((signature, impls, index, settings, calls, folders))
     setup = f"{load_package_source()}from {__name__} import prepare\nruns = prepare({task!r})"
     # torch starts whichever `python` comes first.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -45,13 +48,13 @@ def count(signature: Signature, impl: Impl, settings: Settings, seconds: float) 
 
 
 def prepare(task: bytes) -> Iterator[Callable[[], Any]]:
-    signature, impl, settings, calls, folders = pickle.loads(task)
+    signature, impls, index, settings, calls, folders = pickle.loads(task)
     import_all(folders, settings.imports)
     environment.apply(settings)
     made = [rebuild(signature, "cpu", settings.seed)]
     if made[0].written():  # restoring would be counted, so each call gets inputs of its own
         made += [rebuild(signature, "cpu", settings.seed) for _ in range(calls + _WARM_UP)]
-    implementation = implement(impl)
+    implementation = implement(impls[index], impls)
     kernels = [implementation.bind(call, "cpu") for call in made]
     _contexts.enter_context(kernels[0].context())
     return itertools.cycle([kernel.run for kernel in kernels])

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import inspect
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,20 +17,31 @@ from shapelog.errors import ShapeLogError, first_line, unknown
 from shapelog.ops import family_of
 from shapelog.rebuild.call import Call
 from shapelog.rebuild.devices import lacks_kernel
+from shapelog.rebuild.passes import Passes
 from shapelog.rebuild.patterns import PatternOp
 from shapelog.rebuild.triton_op import TritonOp
 from shapelog.replay.impls import Impl
-from shapelog.replay.outcomes import Reason, Refused
+from shapelog.replay.outcomes import Refused
 from shapelog.replay.worker import extensions
 from shapelog.replay.worker.attention import Attention
 from shapelog.workers.imports import import_user_module
 
+_UNEXPECTED_KEYWORD = re.compile(r"unexpected keyword argument '(\w+)'")
+
 
 @dataclass(frozen=True)
 class Kernel:
+    """An implementation that is bound to one call's arguments."""
+
     run: Callable[[], Any]
     context: Callable[[], Any] = contextlib.nullcontext  # around each block of calls, untimed
     label: str | None = None  # how it differs from what was asked for
+    with_forward: bool = False  # whether it serves a backward call by making both passes
+    passes: Passes | None = None  # if it goes through autograd
+
+    @classmethod
+    def of(cls, passes: Passes, context: Callable[[], Any] = contextlib.nullcontext) -> "Kernel":
+        return cls(passes.run, context, with_forward=passes.gradient is not None, passes=passes)
 
 
 class Implementation(abc.ABC):
@@ -38,26 +50,44 @@ class Implementation(abc.ABC):
     def __init__(self, impl: Impl) -> None:
         self.target = impl.target
         self.files_read: list[str] = []  # beyond Python's modules
+        # Whether it is compared with an attention function, whose backward call has both passes.
+        self.matches_attention = False
+        self.in_training = False  # whether a model made the current call as it trained
 
-    @abc.abstractmethod
     def bind(self, call: Call, device: str) -> Kernel:
         """Raises `Refused` if it cannot serve this call."""
+        kernel = self._bind(call, device)
+        if kernel.with_forward or not (self.matches_attention and "backward" in str(call.op)):
+            return kernel
+        try:
+            forward = Attention(call).logged_forward(device)
+        except Refused:  # as the attention function is
+            return kernel
+
+        def both_passes() -> Any:
+            forward()
+            return kernel.run()
+
+        return replace(kernel, run=both_passes, with_forward=True)
+
+    @abc.abstractmethod
+    def _bind(self, call: Call, device: str) -> Kernel: ...
 
     def forget(self) -> None:  # noqa: B027
         """Drop what it kept for the previous signature."""
 
-    def refusal(self, error: RuntimeError) -> str | None:
+    def refusal(self, error: Exception) -> str | None:
         """Why the call is skipped, if this error from it is no failure."""
         return None
 
 
 class RecordedOp(Implementation):
-    def bind(self, call: Call, device: str) -> Kernel:
+    def _bind(self, call: Call, device: str) -> Kernel:
         if needs_translation(call.op, device):
             label = f"through scaled_dot_product_attention on {device}"
-            return Kernel(Attention(call).runner(), label=label)
+            return Kernel(Attention(call).translated(), label=label)
         if isinstance(call.op, PatternOp):
-            return _pattern_kernel(call.op, call, call.op.forward)
+            return Kernel.of(call.op.passes(call.op.forward, call.arguments))
         args, kwargs = torch_private.split_arguments(call.op, call.arguments)
         run = functools.partial(call.op, *args, **kwargs)
         if isinstance(call.op, TritonOp) and call.op.is_interpreted:
@@ -70,15 +100,15 @@ class CompiledOp(RecordedOp):
         super().__init__(impl)
         self.forget()  # imports the compiler, outside the budget
 
-    def bind(self, call: Call, device: str) -> Kernel:
+    def _bind(self, call: Call, device: str) -> Kernel:
         if needs_translation(call.op, device) and Attention(call).is_backward:
             raise Refused(f"{call.op} has no {device} kernel to compile")
         if isinstance(call.op, TritonOp):
             raise Refused("a Triton kernel is compiled already")
         if isinstance(call.op, PatternOp):
             compiled = torch.compile(call.op.forward, dynamic=False, fullgraph=True)
-            return _pattern_kernel(call.op, call, compiled)
-        eager = super().bind(call, device)
+            return Kernel.of(call.op.passes(compiled, call.arguments))
+        eager = super()._bind(call, device)
         run = eager.run
 
         def graph() -> Any:
@@ -89,42 +119,61 @@ class CompiledOp(RecordedOp):
     def forget(self) -> None:
         torch.compiler.reset()
 
-    def refusal(self, error: RuntimeError) -> str | None:
-        if torch_private.is_graph_break(error):
+    def refusal(self, error: Exception) -> str | None:
+        if isinstance(error, RuntimeError) and torch_private.is_graph_break(error):
             return f"it does not compile: {first_line(error, 120)}"
         return None
 
 
 class AttentionBackend(Implementation):
-    def bind(self, call: Call, device: str) -> Kernel:
-        return Kernel(*Attention(call).on_backend(self.target))
+    def _bind(self, call: Call, device: str) -> Kernel:
+        attention = Attention(call, self.in_training)
+        return Kernel.of(attention.passes(), attention.on_backend(self.target))
 
 
 class UserFunction(Implementation):
+    """One that does not take an optional argument serves the calls that leave it alone."""
+
     def __init__(self, impl: Impl) -> None:
         super().__init__(impl)
         self.function = user_function(impl.target)
+        self._keywords: set[str] = set()  # that the latest call sets
 
-    def bind(self, call: Call, device: str) -> Kernel:
-        """One that does not take an op's optional arguments serves the calls that leave them."""
-        args, kwargs = torch_private.split_arguments(call.op, call.arguments)
+    def _bind(self, call: Call, device: str) -> Kernel:
         if isinstance(call.op, PatternOp):
-            for name in call.op.keywords if _accepts(self.function, *args) else ():
-                if not _accepts(self.function, *args, **{name: None}):
-                    raise Refused(f"the call sets `{name}`, which the function does not take")
-            return _pattern_kernel(call.op, call, self.function)
+            self._keywords = set(call.op.keywords)
+            return Kernel.of(call.op.passes(self.function, call.arguments))
+        args, kwargs = torch_private.split_arguments(call.op, call.arguments)
         if not _accepts(self.function, *args, **kwargs):
             args, kwargs = torch_private.split_arguments(call.op, _without_defaults(call))
+            given = torch_private.parameters(call.op)[: len(args)]
+            taken = [n for n in range(len(args) + 1) if _accepts(self.function, *args[:n])]
+            left_out = given[max(taken, default=len(args)) :]
+            if left_out and not any(parameter.required for parameter in left_out):
+                raise Refused(_lacks(left_out[-1].name))
+        optional = {p.name for p in torch_private.parameters(call.op) if not p.required}
+        self._keywords = optional & set(kwargs)
         return Kernel(functools.partial(self.function, *args, **kwargs))
+
+    def refusal(self, error: Exception) -> str | None:
+        """Only the call shows what a built-in takes, or a wrapper that passes its keywords on."""
+        if not isinstance(error, TypeError) or not self._keywords:
+            return None
+        if "takes no keyword arguments" in str(error):
+            return _lacks(min(self._keywords))
+        match = _UNEXPECTED_KEYWORD.search(str(error))
+        return _lacks(match[1]) if match and match[1] in self._keywords else None
 
 
 class UserAttention(UserFunction):
-    def bind(self, call: Call, device: str) -> Kernel:
-        attention = Attention(call)
+    def _bind(self, call: Call, device: str) -> Kernel:
+        attention = Attention(call, self.in_training)
+        self._keywords = {name for name in attention.options if not attention.is_default(name)}
         options = attention.options
         if not _accepts(self.function, "query", "key", "value", **options):
-            options = attention.options_without_defaults()
-        return Kernel(attention.runner(functools.partial(self.function, **options)))
+            wanted = self._keywords | _parameter_names(self.function)
+            options = {name: value for name, value in options.items() if name in wanted}
+        return Kernel.of(attention.passes(functools.partial(self.function, **options)))
 
 
 class ExtensionFunction(Implementation):
@@ -136,7 +185,7 @@ class ExtensionFunction(Implementation):
         self.extension = extensions.load(self.source, name)
         self.files_read = self.extension.files
 
-    def bind(self, call: Call, device: str) -> Kernel:
+    def _bind(self, call: Call, device: str) -> Kernel:
         if self.source.suffix == ".cu" and device != "cuda":
             raise Refused(f"{self.source.name} was built, and needs a GPU to run")
         if isinstance(call.op, PatternOp) and call.op.is_backward:
@@ -148,7 +197,7 @@ class ExtensionFunction(Implementation):
             names = ", ".join(p.name for p in parameters)
             raise TypeError(f"its parameters number {arity}, and {call.op} passes ({names})")
         if left_out:
-            raise Refused(f"the call sets `{left_out[0].name}`, which the function does not take")
+            raise Refused(_lacks(left_out[0].name))
         args = [call.arguments.get(p.name, p.default) for p in parameters[:arity]]
         return Kernel(functools.partial(self.extension.function, *args))
 
@@ -164,15 +213,15 @@ IMPLEMENTATIONS: dict[str, type[Implementation]] = {
 }
 
 
-def implement(impl: Impl) -> Implementation:
-    return IMPLEMENTATIONS[impl.kind](impl)
+def implement(impl: Impl, others: Sequence[Impl] = ()) -> Implementation:
+    """`others` are those that it is compared with."""
+    implementation = IMPLEMENTATIONS[impl.kind](impl)
+    implementation.matches_attention = any(other.traits.is_attention for other in others)
+    return implementation
 
 
-def _pattern_kernel(op: PatternOp, call: Call, function: Callable[..., Any]) -> Kernel:
-    run = op.runner(function, call.arguments)
-    if run is None:
-        raise Refused(Reason.DECLINED)
-    return Kernel(run)
+def _lacks(argument: str) -> str:
+    return f"the call sets `{argument}`, which the function does not take"
 
 
 def needs_translation(op: torch_private.Op, device: str) -> bool:
@@ -203,6 +252,13 @@ def _accepts(function: Callable, /, *args: Any, **kwargs: Any) -> bool:
     except (TypeError, ValueError):  # a built-in may have no signature
         return False
     return True
+
+
+def _parameter_names(function: Callable) -> set[str]:
+    try:
+        return set(inspect.signature(function).parameters)
+    except ValueError:
+        return set()
 
 
 def _without_defaults(call: Call) -> dict[str, Any]:
