@@ -36,7 +36,7 @@ from shapelog.replay.worker.case import Case
 from shapelog.replay.worker.cuda import CudaDevice
 from shapelog.signature import Signature
 from shapelog.store.run import is_simulated_process
-from shapelog.torch_errors import is_device_limit
+from shapelog.torch_errors import card_lacks_op, is_device_limit
 from shapelog.workers.imports import imported_files
 
 _PROBE_SIZES = {"cpu": 192, "cuda": 2048}
@@ -60,6 +60,10 @@ def _may_refuse(method: Method) -> Method:
             raise Refused(f"it does not fit in the {device} device's memory") from error
         except ShapeLogError as error:
             raise RuntimeError(str(error)) from error  # which fails this row, not the whole replay
+        except Exception as error:
+            if card_lacks_op(error):
+                raise Refused(f"this GPU cannot run it: {first_line(error, 160)}") from error
+            raise
 
     return cast(Method, wrapper)
 
