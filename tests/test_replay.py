@@ -339,7 +339,7 @@ def test_a_stopped_replay_keeps_its_results_and_leaves_no_worker(replay, blow):
     assert (process.returncode, "16x8x8" in table) == (
         (130, True) if blow == signal.SIGINT else (-blow, False)
     )
-    assert list(pd.read_parquet("results.parquet").status) == ["ok"]
+    assert list(pd.read_parquet("results.parquet").status) == ["ok", "skipped"]
     wait_until(lambda: not is_running(int(Path("worker.pid").read_text())), 20)
 
 

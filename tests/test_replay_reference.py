@@ -150,10 +150,10 @@ X, HEADS = torch.ones(8, 8), torch.ones(1, 2, 16, 8)
 @pytest.mark.parametrize(
     ("call", "ops", "impl", "status", "lacks"),
     [
-        (lambda: X.add(X + 1, alpha=2), "add", "add", "skipped", "alpha"),
-        (lambda: X.add(X + 1, alpha=2), "add", "add_through_a_wrapper", "skipped", "alpha"),
-        (lambda: X.add(X + 1, alpha=2), "add", "add_with_a_typo", "failed", None),
-        (lambda: X.add(X + 1, alpha=2), "add", "operator:add", "skipped", "alpha"),
+        (lambda: X.add(X * 3, alpha=2), "add", "add", "skipped", "alpha"),
+        (lambda: X.add(X * 3, alpha=2), "add", "add_through_a_wrapper", "skipped", "alpha"),
+        (lambda: X.add(X * 3, alpha=2), "add", "add_with_a_typo", "failed", None),
+        (lambda: X.add(X * 3, alpha=2), "add", "operator:add", "skipped", "alpha"),
         (lambda: X.sum(1, keepdim=True), "sum", "sum_rows", "skipped", "keepdim"),
         (lambda: X.sum(1), "sum", "sum_rows", "ok", None),
         (lambda: X.sum(1), "sum", "torch:neg", "failed", None),
@@ -169,7 +169,6 @@ X, HEADS = torch.ones(8, 8), torch.ones(1, 2, 16, 8)
 )
 def test_a_kernel_that_lacks_an_option_is_skipped(replay, call, ops, impl, status, lacks):
     saved("log.parquet", call)
-    rows = replay([impl], "--check-only", ops=ops).rows
-    [row] = [row for row in rows if row["position"] and (ops != "add" or "alpha" in row["signature"])]
+    _, row = replay([impl], "--check-only", ops=ops).rows
     assert row["status"] == status
     assert lacks is None or f"the call sets `{lacks}`" in row["reason"]
