@@ -7,41 +7,87 @@ import contextlib
 from dataclasses import dataclass, field
 
 from shapelog.replay.timers import CannotTime, Subject
-from shapelog.replay.timers.device import KernelRecord
+from shapelog.replay.timers.device import Clocks, KernelRecord
 
 US = 1e-6
 MIB = 1 << 20
 LAUNCH = 3 * US  # of the host's time, for anything of the timers' own
 EVENT = 2 * US  # of the device's time
+CUPTI = 4 * US  # that it adds to each launch while it is attached
+IDLE_CLOCKS = Clocks(345, 405)
+
+
+class FakeGraph:
+    """As in torch, it uses its stream's cuBLAS workspace, and frees that when it is destroyed."""
+
+    def __init__(self, gpu, stream):
+        self.gpu, self.own_stream, self.nodes = gpu, stream, None
+
+    def __del__(self):
+        if self.nodes is not None:
+            self.gpu.workspaces.pop(self.own_stream, None)
+
+    def stream(self):
+        return self.gpu.on_stream(self.own_stream)
+
+    def capture(self, work):
+        gpu = self.gpu
+        self.nodes = gpu.captured = []
+        self.workspace = gpu.workspaces.setdefault(self.own_stream, object())
+        try:
+            with self.stream():
+                work()
+        except RuntimeError as error:
+            raise CannotTime(f"cannot be captured ({error})", spoils_process=True) from error
+        finally:
+            gpu.captured = None
+
+    def replay(self):
+        gpu = self.gpu
+        assert gpu.workspaces.get(self.own_stream) is self.workspace, "its workspace was freed"
+        gpu.host += 10 * US
+        for name, seconds in self.nodes:
+            gpu.launch(name, seconds, host_seconds=0)
 
 
 class FakeGpu:
-    l2_bytes = 50 * MIB
+    """`cache_bytes` is that of a cache beyond the L2. Asking for the clocks takes `query` µs."""
 
-    def __init__(self, cupti=True, records_lost=0, free=40_000 * MIB, clocks=()):
+    def __init__(
+        self,
+        cupti=True,
+        records_lost=0,
+        free=40_000 * MIB,
+        clocks=(),
+        query=300,
+        l2_bytes=50 * MIB,
+        cache_bytes=0,
+    ):
         self.cupti, self.records_lost, self.free = cupti, records_lost, free
-        self._clocks = list(clocks)
+        self.l2_bytes, self.cache_bytes = l2_bytes, max(l2_bytes, cache_bytes)
+        self._clocks, self._query = list(clocks), query
         self.host = 0.0
-        self.stream, self.busy_until = "default", {"default": 0.0, "side": 0.0}
-        self.records, self.captured = [], None
-        self.l2 = {}  # the bytes of each buffer that it holds, the oldest first
+        self.stream, self.busy_until = "default", {"default": 0.0}
+        self.records, self.captured, self.workspaces = [], None, {}
+        self.is_traced = False  # whether CUPTI is attached
+        self.l2 = {}  # the bytes of each buffer that is cached, the oldest first
 
     def launch(self, name, seconds, host_seconds=LAUNCH, stream=None):
         """`seconds` is a function, called when the kernel runs."""
-        self.host += host_seconds
+        self.host += host_seconds + (CUPTI if self.is_traced and host_seconds else 0)
         stream = stream or self.stream
-        if self.captured is not None and stream == "side":
+        if self.captured is not None and stream != "default":
             self.captured.append((name, seconds))
             return
-        start = max(self.host, self.busy_until[stream])
+        start = max(self.host, self.busy_until.get(stream, 0))
         self.busy_until[stream] = start + seconds()
         self.records.append(KernelRecord(name, start, self.busy_until[stream]))
 
     def touch(self, buffer, size):
-        """Whether the buffer was in the L2."""
+        """Whether the buffer was cached."""
         was_there = self.l2.pop(buffer, None) is not None
         self.l2[buffer] = size
-        while sum(self.l2.values()) > self.l2_bytes:
+        while sum(self.l2.values()) > self.cache_bytes:
             del self.l2[next(iter(self.l2))]
         return was_there
 
@@ -75,42 +121,40 @@ class FakeGpu:
         self.launch("marker", lambda: US)
 
     @contextlib.contextmanager
-    def side_stream(self):
-        self.stream = "side"
+    def on_stream(self, stream):
+        before, self.stream = self.stream, stream
         try:
             yield
         finally:
-            self.stream = "default"
+            self.stream = before
 
-    def capture(self, work):
-        nodes = self.captured = []
-        try:
-            with self.side_stream():
-                work()
-        except RuntimeError as error:
-            raise CannotTime(f"cannot be captured ({error})", spoils_process=True) from error
-        finally:
-            self.captured = None
-
-        def replay():
-            self.host += 10 * US
-            for name, seconds in nodes:
-                self.launch(name, seconds, host_seconds=0)
-
-        return replay
+    def new_graph(self):
+        return FakeGraph(self, stream=object())
 
     def trace(self, work):
         self.synchronize()
-        self.records = []
+        self.records, self.is_traced = [], self.cupti
         work()
         self.synchronize()
         return self.records[self.records_lost :][::-1] if self.cupti else []
+
+    def detach_cupti(self):
+        self.is_traced = False
 
     def free_bytes(self):
         return self.free
 
     def clocks(self):
-        return self._clocks.pop(0) if self._clocks else None
+        if not self._clocks:
+            return None
+        self.host += US * self._query
+        if self.host >= max(self.busy_until.values()):
+            return IDLE_CLOCKS
+        return self._clocks.pop(0) if len(self._clocks) > 1 else self._clocks[0]
+
+
+def illegal_access():
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
 @dataclass
@@ -126,6 +170,7 @@ class FakeKernel:
     synchronizes: bool = False
     in_place: bool = False
     capturable: bool = True
+    seed_on_host: bool = False  # as in efficient attention's backward pass with dropout
     stream: str | None = None
     calls: int = 0
     spoilt: set = field(default_factory=set)  # inputs that a call has overwritten
@@ -147,7 +192,8 @@ class FakeKernel:
             self.calls += 1
             if self.hiccup_every and self.calls % self.hiccup_every == 0:
                 host += 1000
-            gpu.launch("my_kernel", seconds, US * host, self.stream)
+            faults = self.seed_on_host and gpu.captured is not None
+            gpu.launch("my_kernel", illegal_access if faults else seconds, US * host, self.stream)
             if self.synchronizes:
                 gpu.synchronize()
 

@@ -25,6 +25,7 @@ from shapelog.store.select import CallStats
 from shapelog.suites.torchbench import Torchbench
 from shapelog.workers import Server, Worker
 from shapelog.workers.caches import empty_compile_caches
+from shapelog.workers.gpus import showing_only
 
 _WORKER = "shapelog.profile.worker"
 
@@ -37,7 +38,7 @@ def profile(job: Job, plan: Plan) -> Findings:
         prepare_output(plan.trace, _model_files(job))
     environment = worker_environment([job]) | {"PYTHONUNBUFFERED": "1"}
     if plan.device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= showing_only()
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(
             Server("shapelog.workers.imports:preload", _WORKER, environment=environment)

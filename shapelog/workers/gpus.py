@@ -9,13 +9,15 @@ from shapelog.errors import ShapeLogError, unknown
 from shapelog.workers.client import Server
 
 _REAL_DEVICES = ("auto", "cuda", "cpu")
+_CUDA_VARIABLE, _HIP_VARIABLE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
-def _names() -> list[str]:
+def _probe() -> tuple[list[str], bool]:
+    """The GPUs' names, and whether they are AMD's."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.cuda.get_device_name(index) for index in range(count)]
+    return [torch.cuda.get_device_name(index) for index in range(count)], bool(torch.version.hip)
 
 
 def _has_driver() -> bool:
@@ -28,14 +30,21 @@ def _has_driver() -> bool:
 
 @functools.cache
 def visible_gpus() -> dict[str, str]:
-    """Each GPU's name, by what `CUDA_VISIBLE_DEVICES` must say to select it."""
+    """Each GPU's name, by the selector that `showing_only` takes for it."""
     if not _has_driver():
         return {}
-    with Server(f"{__name__}:_names") as probe:
-        names = probe.setup_result
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with Server(f"{__name__}:_probe") as probe:
+        names, is_amd = probe.setup_result
+    # HIP prefers its own variable. Both count among the GPUs that ROCR_VISIBLE_DEVICES leaves.
+    listed = (is_amd and os.environ.get(_HIP_VARIABLE)) or os.environ.get(_CUDA_VARIABLE)
     selectors = listed.split(",") if listed else map(str, range(len(names)))
     return dict(zip(map(str.strip, selectors), names, strict=False))
+
+
+def showing_only(*selectors: str) -> dict[str, str]:
+    """The variables under which a process sees only these GPUs, whoever made them."""
+    listed = ",".join(selectors)
+    return {_CUDA_VARIABLE: listed, _HIP_VARIABLE: listed or "-1"}  # HIP may ignore an empty one
 
 
 def real_device(device: str) -> str:

@@ -18,6 +18,7 @@ class Subject:
     context: Callable[[], Any] = contextlib.nullcontext  # around each block of calls, untimed
     footprint: int = 0  # the bytes that its inputs and outputs take
     traffic: int | None = None  # the bytes that a call touches, if that is known
+    uncapturable: str | None = None  # why a graph would run it wrongly, if it would
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Timing:
     timer: str
     on_gpu: bool = False
     launch_us: float | None = None
+    holds_launch: bool = False  # whether the time includes the GPU's wait for the host
     kernels: list[str] = field(default_factory=list)
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None

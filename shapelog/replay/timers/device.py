@@ -26,10 +26,26 @@ class Clocks:
     throttle_reasons: tuple[str, ...] = ()
 
 
+class Graph(Protocol):
+    """A CUDA graph, with a stream that no other live graph has.
+
+    cuBLAS has a workspace for each stream, which torch frees with any graph captured on it.
+    """
+
+    def stream(self) -> AbstractContextManager:
+        """Makes its stream current."""
+
+    def capture(self, work: Callable[[], None]) -> None:
+        """May raise `CannotTime`."""
+
+    def replay(self) -> None: ...
+
+
 class Device(Protocol):
     """Work goes on the current stream, and is only queued unless it says otherwise."""
 
     l2_bytes: int
+    cache_bytes: int  # of the last cache before memory, which may lie beyond the L2
 
     def now(self) -> float:
         """The host's clock, in seconds."""
@@ -47,19 +63,19 @@ class Device(Protocol):
     def stall(self, seconds: float) -> None:
         """Queue a kernel that does nothing for at least this long."""
 
-    def flush_l2(self) -> None: ...
+    def flush_l2(self) -> None:
+        """Queue a kernel that pushes the inputs out of every cache."""
 
     def mark(self) -> None:
         """Queue a tiny kernel that can be told from others in a trace."""
 
-    def side_stream(self) -> AbstractContextManager:
-        """Makes current the stream on which graphs are captured."""
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Capture work as a graph, and give the function that queues it. May raise `CannotTime`."""
+    def new_graph(self) -> Graph: ...
 
     def trace(self, work: Callable[[], None]) -> list[KernelRecord]:
         """Run work to its end under CUPTI. Without CUPTI there are no records."""
+
+    def detach_cupti(self) -> None:
+        """CUPTI stays attached after a trace, and slows every launch until this is called."""
 
     def free_bytes(self) -> int: ...
 

@@ -2,20 +2,20 @@
 
 import statistics
 
-from shapelog.replay.timers.gpu import GpuTimer
+from shapelog.replay.timers.gpu import GpuTimer, Reading
 
 
 class EventTimer(GpuTimer):
     method = "CUDA events"
 
-    def call_seconds(self) -> float:
+    def block(self) -> Reading:
         launch, synchronizes = self.survey.launch_seconds, self.survey.synchronizes
         calls = range(self.calls_per_block(most=5))
-        return statistics.median(
-            self.gpu.event_seconds(self.subject, launch, synchronizes) for _ in calls
-        )
+        readings = [self.gpu.timed_call(self.subject, launch, synchronizes) for _ in calls]
+        seconds, held = zip(*readings, strict=True)
+        return Reading(statistics.median(seconds), statistics.median_high(held))
 
-    def name(self) -> str:
+    def held_launch(self) -> str:
         if self.survey.synchronizes:
-            return f"{super().name()}, with the host's time after the call synchronizes"
-        return super().name()
+            return "with the host's time after the call synchronizes"
+        return super().held_launch()

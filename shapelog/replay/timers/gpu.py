@@ -4,7 +4,7 @@ import abc
 import contextlib
 import statistics
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from shapelog.replay.timers.base import (
     BLOCK_SECONDS,
@@ -22,7 +22,16 @@ _STALL_MARGIN = 50e-6  # seconds, for queueing the events
 _STALL_GROWTH = (1, 4, 16)  # a launch that outlasts its stall is tried again behind a longer one
 _SYNC_STALL = 2e-3  # seconds; far longer than the host is likely to pause by chance
 _CLOCKS_EVERY = 0.1  # seconds
+_CLOCKS_EVERY_CALLS = 10  # at least, as a reading takes a call of its own
+_CLOCKS_STALL = 4e-3  # seconds, for the driver to answer
 _SHORTEST = 1e-9  # a call that launches nothing can read as zero, which no ratio survives
+
+
+class Reading(NamedTuple):
+    """The device's time for some work."""
+
+    seconds: float
+    holds_launch: bool  # whether the GPU began before the host had queued all of it
 
 
 class Gpu:
@@ -40,39 +49,51 @@ class Gpu:
         if self.cold:
             self.device.flush_l2()
 
-    def between_events(self, work: Callable[[], object], stall: float) -> tuple[float, bool]:
-        """The device's seconds for some work, and whether all of it was queued in time.
-
-        The GPU stalls while the work is queued, so that it never idles between the events.
-        """
+    def between_events(self, work: Callable[[], object], stall: float) -> Reading:
+        """The GPU stalls while the work is queued, so that it never idles between the events."""
         device = self.device
         device.stall(stall)
         start = device.record()
         work()
         end = device.record()
-        in_time = not device.has_reached(start)
+        is_late = device.has_reached(start)
         device.synchronize()
-        return device.seconds_between(start, end), in_time
+        return Reading(device.seconds_between(start, end), is_late)
 
     def hiding_launch(
         self, work: Callable[[], object], launch_seconds: float, reset: Callable[[], None]
-    ) -> float:
-        """The device's seconds for work that does not wait for the GPU."""
+    ) -> Reading:
+        """For work that does not wait for the GPU."""
         for growth in _STALL_GROWTH:
             reset()
-            stall = growth * (2 * launch_seconds + _STALL_MARGIN)
-            seconds, in_time = self.between_events(work, stall)
-            if in_time:
+            reading = self.between_events(work, growth * (2 * launch_seconds + _STALL_MARGIN))
+            if not reading.holds_launch:
                 break
-        return seconds
+        return reading
 
-    def event_seconds(self, subject: Subject, launch_seconds: float, synchronizes: bool) -> float:
+    def clocks_during(self, work: Callable[[], object], reset: Callable[[], None]) -> Clocks | None:
+        """An idle GPU lowers its clocks and stops throttling, so it must be busy all the while."""
+        device = self.device
+        for growth in _STALL_GROWTH:
+            reset()
+            work()
+            device.stall(growth * _CLOCKS_STALL)
+            end = device.record()
+            clocks = device.clocks()
+            was_busy = not device.has_reached(end)
+            device.synchronize()
+            if was_busy or clocks is None:
+                return clocks
+        return None
+
+    def timed_call(self, subject: Subject, launch_seconds: float, synchronizes: bool) -> Reading:
         if not synchronizes:
             return self.hiding_launch(subject.run, launch_seconds, lambda: self.reset(subject))
         self.reset(subject)  # no stall can outlast a call that waits for it
-        return self.between_events(subject.run, _STALL_MARGIN)[0]
+        return self.between_events(subject.run, _STALL_MARGIN)
 
     def survey(self, subject: Subject) -> Survey:
+        self.tracer.detach()
         with subject.context():
             self._launch_seconds(subject)  # which may load, plan or tune
             launches: list[float] = []
@@ -81,7 +102,7 @@ class Gpu:
                 launches.append(self._launch_seconds(subject))
             launch = statistics.median(launches)
             synchronizes = all(self._outlasts_a_stall(subject, launch) for _ in range(2))
-            seconds = min(self.event_seconds(subject, launch, synchronizes) for _ in range(2))
+            seconds = min(self.timed_call(subject, launch, synchronizes).seconds for _ in range(2))
         return Survey(launch, seconds, synchronizes)
 
     def _launch_seconds(self, subject: Subject) -> float:
@@ -97,8 +118,7 @@ class Gpu:
 
     def _outlasts_a_stall(self, subject: Subject, launch_seconds: float) -> bool:
         self.reset(subject)
-        _, in_time = self.between_events(subject.run, 2 * launch_seconds + _SYNC_STALL)
-        return not in_time
+        return self.between_events(subject.run, 2 * launch_seconds + _SYNC_STALL).holds_launch
 
 
 class GpuTimer(abc.ABC):
@@ -110,9 +130,10 @@ class GpuTimer(abc.ABC):
         self.subject, self.survey, self.gpu = subject, survey, gpu
         self._clocks: list[Clocks] = []
         self._clocks_due = gpu.device.now()
+        self._held: list[bool] = []  # whether each sample holds the launch
 
     @abc.abstractmethod
-    def call_seconds(self) -> float:
+    def block(self) -> Reading:
         """The device's time for one call, from one block of calls."""
 
     def calls_per_block(self, most: int) -> int:
@@ -121,28 +142,38 @@ class GpuTimer(abc.ABC):
 
     def sample(self) -> float:
         with self.subject.context():
-            seconds = self.call_seconds()
-        device = self.gpu.device
-        if device.now() >= self._clocks_due:
-            if clocks := device.clocks():
-                self._clocks.append(clocks)
-            self._clocks_due = device.now() + _CLOCKS_EVERY
+            seconds, holds_launch = self.block()
+            if self.gpu.device.now() >= self._clocks_due:
+                self._read_clocks()
+        self._held.append(holds_launch)
         return max(seconds, _SHORTEST) * 1e6
+
+    def _read_clocks(self) -> None:
+        if clocks := self.gpu.clocks_during(self.queue, self.reset):
+            self._clocks.append(clocks)
+        pause = max(_CLOCKS_EVERY, _CLOCKS_EVERY_CALLS * self.survey.event_seconds)
+        self._clocks_due = self.gpu.device.now() + pause
 
     def sample_alone(self, seconds: float) -> list[float]:
         return sample_for(self, seconds, self.gpu.device.now)
 
-    def name(self) -> str:
-        return f"{self.method}, {'cold' if self.gpu.cold else 'warm'} L2"
+    def held_launch(self) -> str:
+        """How the timer's name says that the time holds the launch."""
+        return "with the launch, which could not be hidden"
 
     def timing(self) -> Timing:
         kernels = []
         with self.subject.context(), contextlib.suppress(CannotTime):  # CUPTI is absent
-            [records] = self.gpu.tracer.calls(self.subject.run, 1, self.reset)
+            [records] = self.gpu.tracer.calls(
+                self.subject.run, 1, lambda: self.gpu.reset(self.subject)
+            )
             kernels = list(dict.fromkeys(record.name for record in records))
         reasons = {reason for clocks in self._clocks for reason in clocks.throttle_reasons}
+        name = f"{self.method}, {'cold' if self.gpu.cold else 'warm'} L2"
+        holds_launch = statistics.median_high(self._held or [False])  # as the time is a median
         return Timing(
-            timer=self.name(),
+            timer=f"{name}, {self.held_launch()}" if holds_launch else name,
+            holds_launch=holds_launch,
             on_gpu=True,
             launch_us=self.survey.launch_seconds * 1e6,
             kernels=kernels,
@@ -152,4 +183,9 @@ class GpuTimer(abc.ABC):
         )
 
     def reset(self) -> None:
+        """What must come before `queue`."""
         self.gpu.reset(self.subject)
+
+    def queue(self) -> None:
+        """The work that this timer times, once."""
+        self.subject.run()

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from shapelog.replay.timers.base import CannotTime, Subject, Survey
-from shapelog.replay.timers.gpu import Gpu, GpuTimer
+from shapelog.replay.timers.gpu import Gpu, GpuTimer, Reading
 
 _MOST_CALLS = 128
 _FEWEST_CALLS = 8  # below which a short kernel gains little over events
@@ -19,22 +19,25 @@ class GraphTimer(GpuTimer):
         super().__init__(subject, survey, gpu)
         if survey.synchronizes:
             raise CannotTime("waits for the GPU, which a graph cannot capture")
+        if subject.uncapturable:
+            raise CannotTime(subject.uncapturable)
         self._calls, copies = self._plan()
         # Each copy keeps its latest result, so that outputs rotate through memory as inputs do.
         self._results: list[Any] = [None] * copies
         device = gpu.device
+        self._graph = device.new_graph()
         device.synchronize()
         with subject.context():
             # Autograd runs a backward pass on the stream of its forward pass, which binding makes.
-            with device.side_stream():
+            with self._graph.stream():
                 self._copies = [subject.copy() for _ in range(copies)]
                 self._run_calls()  # libraries set themselves up for each stream
             device.synchronize()
             if self._uses_default_stream():
                 raise CannotTime("launches on the default stream, which a graph would miss")
             self._results = [None] * copies
-            self._replay = device.capture(self._run_calls)
-        self.call_seconds()  # the first replay uploads the graph
+            self._graph.capture(self._run_calls)
+        self.block()  # the first replay uploads the graph
 
     def _plan(self) -> tuple[int, int]:
         """The calls in the graph, and the copies of the inputs that they rotate through."""
@@ -43,8 +46,8 @@ class GraphTimer(GpuTimer):
         if subject.restore or (self.gpu.cold and not subject.traffic):
             copies = calls  # each call needs inputs that no other has touched
         elif self.gpu.cold and subject.traffic:
-            # The others must push a copy out of the L2 before its turn comes again.
-            copies = min(calls, 1 + math.ceil(2 * device.l2_bytes / subject.traffic))
+            # The others must push a copy out of the cache before its turn comes again.
+            copies = min(calls, 1 + math.ceil(2 * device.cache_bytes / subject.traffic))
         else:
             copies = 1
         room = device.free_bytes() // 4
@@ -67,19 +70,23 @@ class GraphTimer(GpuTimer):
         """Such a kernel would run at once, and leave a graph that takes no time."""
 
         def on_side_stream() -> None:
-            with self.gpu.device.side_stream():
+            with self._graph.stream():
                 self._run_calls()
 
         def reset() -> None:
-            self.reset_copies()
+            self.reset()
             self.gpu.device.synchronize()
 
         launch_seconds = self._calls * self.survey.launch_seconds
-        return self.gpu.hiding_launch(on_side_stream, launch_seconds, reset) > _EMPTY_EVENTS_SECONDS
+        reading = self.gpu.hiding_launch(on_side_stream, launch_seconds, reset)
+        return reading.seconds > _EMPTY_EVENTS_SECONDS
 
-    def reset_copies(self) -> None:
+    def reset(self) -> None:
         self.gpu.reset(*self._copies)
 
-    def call_seconds(self) -> float:
-        seconds = self.gpu.hiding_launch(self._replay, _GRAPH_LAUNCH_SECONDS, self.reset_copies)
-        return seconds / self._calls
+    def queue(self) -> None:
+        self._graph.replay()
+
+    def block(self) -> Reading:
+        whole = self.gpu.hiding_launch(self.queue, _GRAPH_LAUNCH_SECONDS, self.reset)
+        return Reading(whole.seconds / self._calls, whole.holds_launch)

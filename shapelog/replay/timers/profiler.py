@@ -3,7 +3,7 @@
 import statistics
 
 from shapelog.replay.timers.base import Subject, Survey
-from shapelog.replay.timers.gpu import Gpu, GpuTimer
+from shapelog.replay.timers.gpu import Gpu, GpuTimer, Reading
 from shapelog.replay.timers.tracing import busy_seconds
 
 
@@ -13,8 +13,8 @@ class ProfilerTimer(GpuTimer):
     def __init__(self, subject: Subject, survey: Survey, gpu: Gpu) -> None:
         super().__init__(subject, survey, gpu)
         with subject.context():
-            self.call_seconds()  # raises if CUPTI is absent
+            self.block()  # raises if CUPTI is absent
 
-    def call_seconds(self) -> float:
+    def block(self) -> Reading:
         calls = self.gpu.tracer.calls(self.subject.run, self.calls_per_block(most=10), self.reset)
-        return statistics.median(map(busy_seconds, calls))
+        return Reading(statistics.median(map(busy_seconds, calls)), holds_launch=False)

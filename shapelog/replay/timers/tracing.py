@@ -14,12 +14,20 @@ class Tracer:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._paddings = list(PADDINGS)  # those that have not yet proved too short
+        self._is_attached = False
+
+    def detach(self) -> None:
+        """So that the traces of one call do not slow the launches of the next."""
+        if self._is_attached:
+            self._device.detach_cupti()
+            self._is_attached = False
 
     def calls(
         self, run: Callable[[], object], count: int, reset: Callable[[], None]
     ) -> list[list[KernelRecord]]:
         """The records of each of `count` calls. What `reset` queues before each is left out."""
         while self._paddings:
+            self._is_attached = True
             records = self._device.trace(functools.partial(self._marked, run, count, reset))
             records.sort(key=lambda record: record.start)
             marks = [i for i, record in enumerate(records) if record.name == records[-1].name]

@@ -1,7 +1,10 @@
 """The current CUDA device, as the timers need it."""
 
 import functools
+import gc
+import os
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -14,25 +17,70 @@ from shapelog.errors import first_line
 from shapelog.replay.timers import CannotTime
 from shapelog.replay.timers.device import Clocks, KernelRecord
 from shapelog.replay.worker import nvml
+from shapelog.replay.worker.environment import variables_set
+from shapelog.signature import Signature
 
 _CYCLES_PER_SECOND = 3e9  # no GPU's clock is much faster, so a stall is never much too short
-_FLUSH_FACTOR = 4  # times the L2's size, since its lines are not evicted strictly in order
+_FLUSH_FACTOR = 4  # times the cache's size, since its lines are not evicted strictly in order
 _UNKNOWN_L2_BYTES = 64 << 20
+_AMD_CACHE_BYTES = (
+    256 << 20
+)  # the largest Infinity Cache, which lies beyond the L2 that HIP reports
+_POOLED_STREAMS = 32  # which torch hands out in turn
+_TEARDOWN = "TEARDOWN_CUPTI"
+_TEARDOWN_SECONDS = 0.03
+
+
+def capture_hazard(signature: Signature) -> str | None:
+    """Why a graph of this call would run wrongly, though capturing it raises no error.
+
+    Efficient attention keeps its seed on the host, unless its forward pass is being captured. A
+    backward pass that is captured gives the seed's address to the kernel, wherever it lies.
+    """
+    if "backward" in signature.op and signature.arguments.get("dropout_p"):
+        return "may keep its dropout's seed on the host, where a graph cannot read it"
+    return None
+
+
+class CudaGraph:
+    """`timers/device.py` says what each method of this and of `CudaDevice` does."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.own_stream = stream
+        self._graph = torch.cuda.CUDAGraph()
+
+    def stream(self) -> AbstractContextManager:
+        return torch.cuda.stream(self.own_stream)
+
+    def capture(self, work: Callable[[], None]) -> None:
+        try:
+            # torch leaves its stream current when a capture fails, and the outer block mends that.
+            with self.stream(), torch.cuda.graph(self._graph, stream=self.own_stream):
+                work()
+        except RuntimeError as error:
+            # The random generator and the allocator can be left believing that it goes on.
+            reason = f"cannot be captured ({first_line(error.__context__ or error, 120)})"
+            raise CannotTime(reason, spoils_process=True) from error
+
+    def replay(self) -> None:
+        self._graph.replay()
 
 
 class CudaDevice:
     def __init__(self) -> None:
         self._properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         self.l2_bytes: int = self._properties.L2_cache_size or _UNKNOWN_L2_BYTES
+        self.cache_bytes = max(self.l2_bytes, _AMD_CACHE_BYTES if torch.version.hip else 0)
         self._marker = torch.zeros(1, dtype=torch.int16, device="cuda")
+        self._graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
 
     @functools.cached_property
     def _flush_buffer(self) -> torch.Tensor:
-        return torch.empty(_FLUSH_FACTOR * self.l2_bytes // 4, dtype=torch.int32, device="cuda")
+        return torch.empty(_FLUSH_FACTOR * self.cache_bytes // 4, dtype=torch.int32, device="cuda")
 
     @functools.cached_property
-    def _side_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()
+    def _streams(self) -> list[torch.cuda.Stream]:
+        return [torch.cuda.Stream() for _ in range(_POOLED_STREAMS)]
 
     def now(self) -> float:
         return time.perf_counter()
@@ -60,26 +108,27 @@ class CudaDevice:
     def mark(self) -> None:
         self._marker.bitwise_not_()  # on int16, which models do not use
 
-    def side_stream(self) -> AbstractContextManager:
-        return torch.cuda.stream(self._side_stream)
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        try:
-            # torch leaves its stream current when a capture fails, and the outer block mends that.
-            with self.side_stream(), torch.cuda.graph(graph, stream=self._side_stream):
-                work()
-        except RuntimeError as error:
-            # The random generator and the allocator can be left believing that it goes on.
-            reason = f"cannot be captured ({first_line(error.__context__ or error, 120)})"
-            raise CannotTime(reason, spoils_process=True) from error
-        return graph.replay
+    def new_graph(self) -> CudaGraph:
+        """On the first free stream, since each one that is used may keep a cuBLAS workspace."""
+        if len(self._graphs) == len(self._streams):
+            gc.collect()
+        taken = [graph.own_stream for graph in self._graphs]
+        stream = next((stream for stream in self._streams if stream not in taken), None)
+        if stream is None:
+            raise CannotTime("finds every stream taken by another graph")
+        self._graphs.add(graph := CudaGraph(stream))
+        return graph
 
     def trace(self, work: Callable[[], None]) -> list[KernelRecord]:
         if ProfilerActivity.CUDA not in supported_activities():
             return []
         self.synchronize()
-        with profile(activities=[ProfilerActivity.CUDA]) as session:
+        # Kineto reads the variable as a session starts, to attach again, and as it ends, to detach.
+        with (
+            variables_set({_TEARDOWN: "1"}),
+            profile(activities=[ProfilerActivity.CUDA]) as session,
+        ):
+            os.environ[_TEARDOWN] = "0"  # or this session's teardown could land in the next one
             work()
             self.synchronize()
         return [
@@ -87,6 +136,20 @@ class CudaDevice:
             for event in session.events() or ()
             if event.device_type == DeviceType.CUDA and not event.is_user_annotation
         ]
+
+    def detach_cupti(self) -> None:
+        cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+        # Before CUDA 12.6, attaching again can crash a process that has used graphs.
+        if cuda < (12, 6) or ProfilerActivity.CUDA not in supported_activities():
+            return
+        with variables_set({_TEARDOWN: "1"}):
+            with profile(activities=[ProfilerActivity.CUDA]):
+                self.mark()
+            # A thread of Kineto's gets ready, and the next call of CUDA then does the detaching.
+            deadline = self.now() + _TEARDOWN_SECONDS
+            while self.now() < deadline:
+                time.sleep(0.002)
+                self.synchronize()
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()

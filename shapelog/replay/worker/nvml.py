@@ -5,14 +5,15 @@ from typing import Any
 
 from shapelog.replay.timers.device import Clocks
 
-# NVML's names for what lowers the clocks. Being idle, and clocks that were set, are not throttling.
+# NVML's bits for what lowers the clocks, whose names in the bindings have changed over time.
+# Being idle, and clocks that were set, are not throttling.
 _THROTTLE_REASONS = {
-    "SwPowerCap": "power cap",
-    "HwSlowdown": "hardware slowdown",
-    "SyncBoost": "sync boost",
-    "SwThermalSlowdown": "software thermal slowdown",
-    "HwThermalSlowdown": "hardware thermal slowdown",
-    "HwPowerBrakeSlowdown": "power brake",
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x10: "sync boost",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
 }
 
 
@@ -24,7 +25,7 @@ def _handle(uuid: str) -> Any:
         return None
     try:
         pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid.encode())  # old bindings take only bytes
     except pynvml.NVMLError:  # there is no NVIDIA driver, or this is a slice of a GPU
         return None
 
@@ -39,13 +40,9 @@ def read_clocks(uuid: str) -> Clocks | None:
         memory = pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM)
         try:
             mask = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
-        except pynvml.NVMLError_FunctionNotFound:  # older drivers have it under its older name
+        except (AttributeError, pynvml.NVMLError_FunctionNotFound):  # old bindings or drivers
             mask = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
     except pynvml.NVMLError:
         return None
-    reasons = (
-        words
-        for name, words in _THROTTLE_REASONS.items()
-        if mask & getattr(pynvml, f"nvmlClocksEventReason{name}")
-    )
+    reasons = (words for bit, words in _THROTTLE_REASONS.items() if mask & bit)
     return Clocks(sm, memory, tuple(reasons))
