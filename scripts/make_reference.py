@@ -12,16 +12,11 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from shapelog.store.migrate import migrate
-from shapelog.store.read import read_rows
 from shapelog.store.status import Status, merged_status_file, read_statuses, write_statuses
-from shapelog.store.write import merge_logs, write_rows
+from shapelog.store.write import merge_logs
 
 REFERENCE = Path(__file__).parents[1] / "logs" / "reference"
-RETIRED = REFERENCE / "_retired.parquet"
 SUITES = ("torchbench", "llm")
 
 
@@ -42,19 +37,8 @@ def print_coverage(statuses: list[Status]) -> None:
     print(f"\n{len(models)} of {len(runs)} models, {len(in_bf16)} in bf16, {trained} in train")
 
 
-def retire(earlier: pa.Table) -> None:
-    """Keeps the rows of released ids that no current run has, so that those ids still resolve."""
-    current = read_rows(REFERENCE, ["id"])["id"].combine_chunks()
-    rows = earlier.filter(pc.invert(pc.is_in(earlier["id"], current)))
-    write_rows(RETIRED, rows, {"merged": True})
-    print(f"{len(rows['id'].unique()):,} earlier ids are in no current run")
-
-
 def main(harvest: str) -> None:
     REFERENCE.mkdir(parents=True, exist_ok=True)
-    earlier = read_rows(REFERENCE)
-    if RETIRED.exists():
-        earlier = pa.concat_tables([earlier, read_rows(RETIRED)])
     statuses = []
     for suite in SUITES:
         folder, file = Path(harvest, suite), f"{suite}.parquet"
@@ -64,7 +48,6 @@ def main(harvest: str) -> None:
             replace(status, output="", log_file=status.log_file and file)
             for status in read_statuses(folder)
         ]
-    retire(earlier)
     write_statuses(merged_status_file(REFERENCE), statuses)
     print_coverage([status for status in statuses if status.suite == "torchbench"])
 

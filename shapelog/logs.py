@@ -82,6 +82,4 @@ def load(path: str | Path | None = None, op: str | None = None) -> "pd.DataFrame
 
 
 def _tuples(value: Any) -> Any:
-    if isinstance(value, dict):
-        return tuple(value.values())
     return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -39,7 +39,9 @@ def write(folder, counts, model="net", card="h100", peak=None, measured=None, **
     """`counts` and `measured` are by signature. Gives the folder."""
     gpu = CARDS[card].name if card in CARDS else card
     facts = {"mode": "eval", "device": "cuda"} | facts
-    run = Run(suite="user", model=model, gpu=gpu, execution="simulated", **facts)
+    run = Run(
+        suite="user", model=model, gpu=gpu, execution="simulated", gpu_peak_bytes=peak, **facts
+    )
     entries = [
         Entry(signature, "forward", count, measured_us=(measured or {}).get(signature))
         for signature, count in counts.items()

@@ -1,9 +1,7 @@
 """Logs of every age, and logs that other tools have saved again."""
 
-import fcntl
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import pandas as pd
@@ -11,12 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from helpers import FIXTURES, products
+from helpers import FIXTURES, files_in, products
+from logs_by_hand import mm
 
 import shapelog
-from shapelog.store.migrate import migrate
 from shapelog.store.parquet import write_parquet
-from shapelog.store.read import read_rows
+from shapelog.store.read import read_patterns, read_rows
+from shapelog.store.replacing import store_run
+from shapelog.store.run import Entry, Origin, Run
 from shapelog.store.schema import COST_COLUMNS, SCHEMA
 from shapelog.store.write import merge_logs, prepare_logs_folder
 
@@ -46,7 +46,9 @@ def replaced(table, **columns):
 
 
 def add_run():
-    return products(LOGS / "new.parquet", (2, 3, 4, 5))
+    run = Run(suite="user", model="new", device="cuda", execution="real")
+    origins = Origin("Net.a", "net.py:7", 2), Origin(None, None, 3)
+    return store_run(LOGS, run, [Entry(mm(2, 4, 3), "forward", 5, origins=origins)]).path
 
 
 def test_format_2_logs_open_whole():
@@ -80,7 +82,7 @@ def test_a_folder_stays_one_table_and_loses_nothing():
     first = put("a.parquet", table, source="abc", label="kept")
     last = put("z.parquet", table)
     first.chmod(0o640)
-    add_run()
+    new = add_run()
 
     assert (header(first)["source"], header(first)["label"]) == ("abc", "kept")
     assert "source" not in header(last) and header(last)["format"] == 3
@@ -94,12 +96,7 @@ def test_a_folder_stays_one_table_and_loses_nothing():
     query = "select sum(count), count(note), count(m) > 0 from (select * from 'logs/*.parquet')"
     assert duckdb.sql(query).fetchall() == [(calls, 2 * len(table), True)]
     assert pd.read_parquet(LOGS)["count"].sum() == calls
-    assert {path.name for path in LOGS.iterdir()} == {
-        "_runs",
-        "a.parquet",
-        "new.parquet",
-        "z.parquet",
-    }
+    assert {path.name for path in LOGS.iterdir()} == {"_runs", first.name, new.name, last.name}
 
 
 def test_measurements_survive_migration_and_merging():
@@ -111,14 +108,46 @@ def test_measurements_survive_migration_and_merging():
         assert (row["measured_us"], list(row["kernels"]), row["tp"]) == (1.5, ["sgemm"], 2)
 
 
-def test_shapelog_migrates_the_logs_beside_it_and_no_other_file():
-    shutil.copy(OLD, "old.parquet")
-    shutil.copy(FIXTURES / "results-format-1.parquet", "results.parquet")
-    pd.read_parquet(OLD).to_parquet("analysis.parquet")
-    Path("broken.parquet").write_text("half")
-    before = {path: path.read_bytes() for path in Path().iterdir()}
-    products("new.parquet", (2, 3, 4, 1))
-    assert [path.name for path in before if path.read_bytes() != before[path]] == ["old.parquet"]
+@pytest.mark.parametrize("folder", [Path(), LOGS])
+def test_shapelog_touches_no_file_but_its_own(folder):
+    prepare_logs_folder(LOGS)
+    shutil.copy(OLD, folder / "old.parquet")
+    shutil.copy(NEW, folder / "newer.parquet")
+    Path(folder, "broken.parquet").write_text("half")
+    before = files_in(Path())
+    mine = products(folder / "new.parquet", (2, 3, 4, 1))
+    assert files_in(Path()) == before | {mine: mine.read_bytes()}
+
+
+@pytest.mark.parametrize(("version", "peak", "norms"), [(1, None, 0), (2, 8_577_024, 3)])
+def test_an_old_folder_keeps_its_patterns_status_and_peak(cli, version, peak, norms):
+    shutil.copytree(FIXTURES / f"folder-format-{version}", LOGS)
+    [old] = LOGS.glob("*.parquet")
+
+    def seen():
+        [status] = cli("status", "--logs", LOGS, "--models", "train", "--json").rows
+        assert (status["status"], status["calls"], status["gpu_peak_bytes"]) == ("ok", 99, peak)
+        rows, patterns = read_rows(old), read_patterns(old)
+        assert pc.sum(rows["count"]).as_py() == 99
+        assert set(rows["gpu_peak_bytes"].to_pylist()) == {peak}
+        assert patterns["count"].to_pylist() == ([norms, norms] if norms else [])
+        return rows, patterns
+
+    before = seen()
+    add_run()
+    assert header(old)["format"] == 3 and b"shapelog.fused" not in pq.read_schema(old).metadata
+    assert seen() == before
+    assert duckdb.sql("select sum(count) from 'logs/*.parquet'").fetchall() == [(99 + 5,)]
+    assert pd.read_parquet(LOGS)["count"].sum() == 99 + 5
+
+
+def test_a_users_column_survives_beside_patterns_from_a_footer():
+    [source] = (FIXTURES / "folder-format-2").glob("*.parquet")
+    table = pq.read_table(source)
+    mine = table.append_column("steps", pa.array(["mine"] * len(table)))
+    path = put("old.parquet", mine, format=2)
+    add_run()
+    assert pq.read_table(path)["user_steps"].to_pylist() == ["mine"] * len(table) + [None] * 2
 
 
 def test_a_log_that_cannot_be_migrated_is_kept_and_so_is_the_new_run():
@@ -127,21 +156,6 @@ def test_a_log_that_cannot_be_migrated_is_kept_and_so_is_the_new_run():
     with pytest.warns(UserWarning, match="old.parquet has damaged arguments"):
         assert add_run().exists()
     assert path.read_bytes() == before
-
-
-def test_a_migration_does_not_undo_a_run_that_replaced_its_file():
-    path = put("old.parquet", pq.read_table(OLD))
-    newer = Path(products("newer.parquet", (2, 3, 4, 1)))
-    content = newer.read_bytes()
-    with path.open("rb") as other_harvest:
-        fcntl.flock(other_harvest, fcntl.LOCK_EX)
-        waiting = threading.Thread(target=migrate, args=[path])
-        waiting.start()
-        waiting.join(0.5)
-        assert waiting.is_alive()
-        newer.replace(path)
-    waiting.join()
-    assert path.read_bytes() == content
 
 
 def with_pandas(change):
@@ -179,6 +193,29 @@ def test_a_log_that_another_tool_saved_is_read_by_its_columns(source, tool):
     RESAVERS[tool](source)
     expected = read_rows(source).filter(pc.field("count") > 1)
     assert read_rows(Path("out.parquet")).to_pylist() == expected.to_pylist() != []
+
+
+@pytest.mark.parametrize("tool", ["pandas", "duckdb", "polars", "load"])
+def test_regions_and_origins_survive_other_tools(tool):
+    shutil.copytree(FIXTURES / "folder-format-2", LOGS)
+    add_run()
+    merge_logs(LOGS, source := Path("merged.parquet"))
+    {
+        "pandas": lambda: pd.read_parquet(source).to_parquet("out.parquet"),
+        "duckdb": lambda: duckdb.sql(f"from '{source}'").to_parquet("out.parquet"),
+        "polars": lambda: pl.read_parquet(source).write_parquet("out.parquet"),
+        "load": lambda: shapelog.load(source, "all").to_parquet("out.parquet"),
+    }[tool]()
+    rows = read_rows(Path("out.parquet"))
+    assert rows.to_pylist() == read_rows(source).to_pylist()
+    assert rows["origins"].drop_null().to_pylist() == [
+        [
+            {"module": "Net.a", "source": "net.py:7", "count": 2},
+            {"module": None, "source": None, "count": 3},
+        ]
+    ]
+    if tool != "load":  # which was asked for the calls alone
+        assert shapelog.load("out.parquet", "fused")["count"].tolist() == [3]
 
 
 def test_a_resaved_log_in_a_logs_folder_is_migrated_too():

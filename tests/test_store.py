@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 import shapelog
 from shapelog import ShapeLogError, open_logs
 from shapelog.replay.files import read_results
+from shapelog.signature.caveats import Caveat
 from shapelog.store.parquet import write_parquet
 from shapelog.store.replacing import RealRunKept, store_run
-from shapelog.store.run import FAILED_CALL, Entry, Run
+from shapelog.store.run import Entry, Run
 from shapelog.store.write import merge_logs, prepare_logs_folder, write_log
 
 RUN = Run(
@@ -60,7 +61,7 @@ def test_a_failed_calls_values_stand_for_its_signature():
         logs = recorded(torch.index_select, torch.ones(9), 0, torch.tensor([index]))
         return Entry(only(logs, "aten.index_select.default"), "forward", 1, caveats=caveats)
 
-    write_log(Path("log.parquet"), RUN, [entry(1), entry(8, FAILED_CALL)])
+    write_log(Path("log.parquet"), RUN, [entry(1), entry(8, Caveat.FAILED)])
     [(signature, count)] = open_logs("log.parquet")["aten.index_select.default"].items()
     assert (signature.arguments["index"].summary.high, count) == (8, 2)
 

@@ -49,12 +49,13 @@ def read(data: bytes) -> Parsed:
     try:
         owned = pa.BufferOutputStream()  # Arrow's own memory, for the reason in `open_parquet`
         owned.write(data)
-        file = pq.ParquetFile(pa.BufferReader(owned.getvalue()))
+        source = pa.BufferReader(owned.getvalue())
+        file = pq.ParquetFile(source)
         if b"shapelog" in (file.metadata.metadata or {}):
             raise ValueError("it is shapelog's own file; pass it to --logs, or to `compare`")
         if missing := [name for name in _COLUMNS if name not in file.schema_arrow.names]:
             raise ValueError(f"it is Parquet, but lacks BackendBench's column {missing[0]!r}")
-        limits.check_parquet_size(file)
+        limits.check_parquet_size(source)
         rows = file.read(_COLUMNS).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"damaged Parquet: {error}") from error

@@ -1,6 +1,7 @@
 """Finding a file's format from its content, and storing its calls as a run."""
 
 import functools
+import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,13 +69,6 @@ class Imported:
     missing_us: Mapping[str, float] | None = None  # the rest, by reason
 
 
-class ImportedRun(Run):
-    @property
-    def name(self) -> str:
-        """Without the card, as in format 1, so that a file still replaces its earlier import."""
-        return replace(Run(**vars(self)), gpu=None).name
-
-
 def read_foreign(path: Path) -> tuple[Run, list[Entry]]:
     parsed = _read(path)
     return _run_of(parsed, path, None), parsed.entries
@@ -84,9 +78,12 @@ def _read(path: Path) -> Parsed:
     try:
         with open_bytes(path) as file:
             parsed = _parse(file, path)
+            parsed = replace(parsed, fingerprints=_fingerprints(file, path, parsed))
     except BadItem as error:
         place = f":{error.place}" if isinstance(error.place, int) else f", {error.place}"
         raise ShapeLogError(f"{path}{place}: {error}; {error.remedy}") from error
+    except limits.OverLimit as error:
+        raise ShapeLogError(f"{path} {error}; split it or record less") from error
     except ValueError as error:
         raise ShapeLogError(f"cannot import {path}: {first_line(error, 200)}") from error
     if not parsed.entries:
@@ -94,16 +91,32 @@ def _read(path: Path) -> Parsed:
     return replace(parsed, entries=list(map(with_outputs, merged(parsed.entries))))
 
 
+def _fingerprints(file: IO[bytes], path: Path, parsed: Parsed) -> tuple[str, ...]:
+    """What a file is known by when it comes again under another name.
+
+    A trace's clock makes its content unique. Two ranks or models can give equal lists of counts,
+    so a list is the same only if it was moved, linked, gzipped or piped.
+    """
+    file.seek(0)
+    content = hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+    if parsed.is_trace or path.is_fifo():
+        return (content,)
+    places = path.stat().st_ino, str(path.resolve()).removesuffix(".gz")
+    return tuple(content + source_digest(place) for place in places)
+
+
 def _run_of(parsed: Parsed, path: Path, model: str | None) -> Run:
-    return ImportedRun(
+    return Run(
         suite=parsed.format,
         model=model or _stem(path),
         device="cuda" if parsed.gpu_time else main_device(parsed.entries),
         gpu=parsed.gpu,
         execution="imported",
-        source=source_digest(str(path.resolve())),
+        source=source_digest(parsed.fingerprints if path.is_fifo() else str(path.resolve())),
+        fingerprints=parsed.fingerprints,
         precision=judge_precision(parsed.entries),
         steps=parsed.steps,
+        logged_share=parsed.gpu_time.logged_share if parsed.gpu_time else None,
         caveats=(*parsed.caveats, *(parsed.gpu_time.caveats if parsed.gpu_time else ())),
         # The source does not say what recorded it; this torch only named the arguments.
         versions={"shapelog": versions()["shapelog"], "schemas": versions()["torch"]},
@@ -128,7 +141,7 @@ def _parse(file: IO[bytes], path: Path) -> Parsed:
                 check_size()
                 return tritonbench.read(_document(file))
             if _mentions(file, '"ph"', '"nodes"'):
-                return _read_trace(_document(file))
+                return replace(_read_trace(_document(file)), is_trace=True)
         for module in (operatorbench, tunableop):
             if module.recognises(head):
                 check_size()
@@ -173,6 +186,8 @@ def _undecodable_line(file: IO[bytes]) -> int:
 
 
 def _stem(path: Path) -> str:
+    if path.is_fifo() and path.is_relative_to("/dev"):  # the shell's name for it is a number
+        return "piped"
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
 
 
@@ -197,7 +212,7 @@ def import_files(sources: Sequence[Path], folder: Path) -> Iterator[Imported]:
         # Files that share a stem go by their paths, to be told apart.
         run = _run_of(parsed, path, None if stems[_stem(path)] == 1 else str(path))
         stored = store_run(folder, run, parsed.entries)
-        yield _outcome(path, parsed, run, stored.notes)
+        yield _outcome(path, parsed, stored.run, stored.notes)
 
 
 def _outcome(path: Path, parsed: Parsed, run: Run, notes: Sequence[str]) -> Imported:

@@ -6,6 +6,8 @@ A reader raises ValueError or `BadItem` for a damaged file. Any other error is a
 import gzip
 import io
 import json
+import os
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +50,8 @@ class Parsed:
     gpu_time: GpuTime | None = None
     notes: tuple[str, ...] = ()
     steps: int | None = None  # as in `Run`
+    fingerprints: tuple[str, ...] = ()  # as in `Run`
+    is_trace: bool = False
 
 
 def expect(value: object, kind: type[T], what: str) -> T:
@@ -74,8 +78,8 @@ def shape_and_strides(shape: Any, strides: Any) -> tuple[tuple[int, ...], tuple[
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file, unpacked if it is gzipped. A fault in reading it becomes our own error."""
     try:
-        with path.open("rb") as file:
-            if path.stat().st_size == 0:  # as of a device that never ends
+        with _spooled(path) if path.is_fifo() else path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:  # as of a device that never ends
                 yield io.BytesIO()
                 return
             stream: Any = gzip.open(file) if file.peek().startswith(_GZIP) else file  # noqa: SIM115
@@ -86,6 +90,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise ShapeLogError(f"{path} is a damaged gzip file ({error}); copy it again") from error
     except OSError as error:
         raise ShapeLogError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+@contextmanager
+def _spooled(pipe: Path) -> Iterator[io.BufferedRandom]:
+    """A pipe's bytes in a file, since the readers go over them more than once."""
+    with pipe.open("rb") as source, tempfile.TemporaryFile() as copy:
+        while chunk := source.read(1 << 20):
+            copy.write(chunk)
+            if copy.tell() > limits.MAX_FILE_BYTES:
+                raise over_limit(pipe, limits.MAX_FILE_BYTES)
+        copy.seek(0)
+        yield copy
 
 
 def is_longer(file: IO[bytes], size: int) -> bool:
@@ -106,6 +122,8 @@ def is_pickle(data: bytes) -> bool:
 
 
 def is_pickle_file(path: Path) -> bool:
+    if path.is_fifo():  # looking would use it up
+        return False
     try:
         with path.open("rb") as file:
             return is_pickle(file.read(max(map(len, _PICKLE_STARTS))))

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from shapelog.harvest.job import Failure, Recorded
-from shapelog.store.replacing import RealRunKept, store_run, with_free_name
+from shapelog.store.replacing import RealRunKept, has_log, store_run, with_free_name
 from shapelog.store.run import Run, calls_and_patterns
-from shapelog.store.status import Status, save_status
+from shapelog.store.status import Status, save_status, statuses_with_logs
 from shapelog.text import printable
+
+_FAILED_FOLDER = "_failed"  # has the statuses of reruns that left no log, where an earlier one is
 
 
 def status_of(run: Run, status: str, **details: Any) -> Status:
@@ -49,6 +51,10 @@ def store_outcome(
     verdict, is_set_aside = "ok", False
     if recorded is None:
         run = asked = with_free_name(folder, asked)
+        sources = [kept.source for kept in statuses_with_logs(folder, asked)]
+        if asked.source in sources or has_log(folder, asked):
+            folder /= _FAILED_FOLDER
+            say(printable(f"kept the earlier log of {run.name}; this run's status is in {folder}"))
     else:
         try:
             stored = store_run(

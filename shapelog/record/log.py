@@ -28,7 +28,8 @@ class ShapeLog(Recorder):
         >>> log.logs["aten.mm.default"].most_common(3)
 
     Args:
-        log_path: Where to save the counts as Parquet on exit, even if the block raises.
+        log_path: Where to save the counts as Parquet on exit. If the block raises, the log is
+            marked `partial`. It then goes to `_partial/` beside the path if a whole log is there.
         specific_ops: Record only these: ops from `torch.ops`, or names such as `"mm"` or `"sdpa"`.
         values: Whether to keep what rebuilding needs to know of the inputs' values: a summary of
             each integer and boolean tensor, the structure of attention masks, and group sizes.
@@ -63,8 +64,11 @@ class ShapeLog(Recorder):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         compiled = torch_private.has_compiled_graphs()
+        error = exception[1]
+        is_whole = error is None or (isinstance(error, SystemExit) and not error.code)
         if self._path is not None:
-            self._save(self._path, ("compiled",) if compiled else ())
+            caveats = {"compiled": compiled, "partial": not is_whole}
+            self._save(self._path, tuple(name for name in caveats if caveats[name]))
         if compiled:
             warnings.warn(
                 "this process uses torch.compile: eager calls and library calls from compiled "
@@ -74,12 +78,14 @@ class ShapeLog(Recorder):
             )
 
     def _save(self, path: Path, caveats: tuple[str, ...]) -> None:
-        from shapelog.store.write import write_log  # pyarrow and pandas take a while to import
+        from shapelog.store.replacing import save_log  # pyarrow takes a while to import
 
         entries = self.entries()
         execution = "simulated" if is_simulated_process() else "real"
         known = {"suite": "user", "model": path.stem, "ops": self._op_names, "caveats": caveats}
-        write_log(path, describe_run(entries, execution=execution, **known), entries)
+        saved = save_log(path, describe_run(entries, execution=execution, **known), entries)
+        if saved != path:
+            warnings.warn(f"kept {path}; the block raised, and its log is {saved}", stacklevel=3)
 
 
 def _op_names(ops: Any) -> str | None:

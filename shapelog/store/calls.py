@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -15,9 +15,9 @@ from shapelog.estimator.calls import Array
 from shapelog.estimator.shares import RowTimes
 from shapelog.ops.cost import Costs
 from shapelog.signature import Signature
+from shapelog.signature.caveats import Caveat
 from shapelog.store.columns import counts_per_step, lists_hold, take_rows
 from shapelog.store.derive import parse_call
-from shapelog.store.run import FAILED_CALL
 
 _ROWS_AT_ONCE = 2048  # that are held as Python objects
 
@@ -51,6 +51,7 @@ class CallStats:
     measured_us: float | None = None  # the mean of one call, if a trace measured it
     is_timed_by_measurement: bool = False  # whether `time_share` rests on that
     count_per_step: float = 0.0  # its calls in one step of each run, which is what times count
+    in_training: bool = False  # whether any run that makes the call trains
 
     @property
     def count(self) -> int:
@@ -105,7 +106,7 @@ class _StoredCallStats(CallStats):
 
 _COLUMNS = (
     *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count"),
-    *("steps", "count_per_step"),
+    *("steps", "count_per_step", "run"),
     *("caveats", "device", "execution", "measured_us", *RunSizes._fields),
 )
 
@@ -120,6 +121,7 @@ class CallTable(Sequence[CallStats]):
     members: Array  # the places of the rows, with those of one signature side by side
     starts: Array  # for each signature, where its rows begin in `members`
     ends: Array
+    training_runs: Set[str] = frozenset()
 
     @classmethod
     def of(cls, path: Path, rows: pa.Table, times: RowTimes) -> "CallTable":
@@ -173,7 +175,7 @@ class CallTable(Sequence[CallStats]):
 
     def shown_rows(self, columns: Sequence[str]) -> pa.Table:
         """For each signature, the row that it is decoded from."""
-        places = self._rows(preferring=lists_hold(self.rows["caveats"], [FAILED_CALL]))
+        places = self._rows(preferring=lists_hold(self.rows["caveats"], [Caveat.FAILED]))
         return take_rows(self.rows.select(columns), places)
 
     def _rows(self, preferring: Array) -> Array:
@@ -223,7 +225,7 @@ class CallTable(Sequence[CallStats]):
 
     def _summed(self, rows: list[dict[str, Any]]) -> CallStats:
         # Rows of one id can differ in their value summaries, and a failed call's reproduce it.
-        shown = next((row for row in rows if FAILED_CALL in (row["caveats"] or ())), rows[0])
+        shown = next((row for row in rows if Caveat.FAILED in (row["caveats"] or ())), rows[0])
         costed = next((row for row in rows if row["user_costs"]), rows[0])
         source = functools.partial(
             signature_of, self.path, shown["op"], shown["args"], shown["device"]
@@ -239,6 +241,7 @@ class CallTable(Sequence[CallStats]):
             stats.count_per_step += mean if row["count_per_step"] is None else row["count_per_step"]
             stats.caveats.update(row["caveats"] or ())
             stats.simulated |= row["execution"] == "simulated"
+            stats.in_training |= row["run"] in self.training_runs
         self._add_times(stats, rows)
         return stats
 

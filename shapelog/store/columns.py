@@ -1,6 +1,6 @@
 """Reading a table by its columns, whichever tool saved it last."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -41,10 +41,15 @@ def take_rows(table: pa.Table, places: np.ndarray) -> pa.Table:
     return pa.Table.from_batches(parts, table.schema).take(np.argsort(order))
 
 
+def is_in(column: pa.ChunkedArray, values: Iterable[str]) -> pa.ChunkedArray:
+    """Whether each text is one of these."""
+    return pc.is_in(column, pa.array(values, pa.string()))
+
+
 def lists_hold(column: pa.ChunkedArray, values: Collection[str]) -> np.ndarray:
     """Whether each row's list has any of these."""
     lists = column.combine_chunks()
-    is_wanted = pc.is_in(pc.list_flatten(lists), pa.array(values, pa.string()))
+    is_wanted = is_in(pc.list_flatten(lists), values)
     found = np.zeros(len(lists), bool)
     found[pc.list_parent_indices(lists).filter(is_wanted).to_numpy()] = True
     return found

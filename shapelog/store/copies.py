@@ -1,30 +1,20 @@
 """Finding the runs that a folder holds twice, as after a user has copied or filtered a log."""
 
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from shapelog.store.run import name_digest
+import pyarrow.compute as pc
 
-
-@dataclass(frozen=True)
-class Holder:
-    """What one file holds of one run."""
-
-    path: Path
-    run: str
-    source: str | None  # the digest in its header
-    is_ours: bool  # whether shapelog saved it last
-    calls: Set[tuple]
-
-    @property
-    def is_own_file(self) -> bool:
-        """Whether this is the file that a new run of the same name would replace."""
-        return self.path.stem.endswith(f"-{name_digest(self.run)}")
+from shapelog.store.log_file import open_log, read_file, runs_in
+from shapelog.store.run import is_own_file
 
 
 @dataclass(frozen=True)
 class Repeat:
+    """A file that holds a run of the same name as another file does."""
+
     run: str
     path: Path
     original: Path
@@ -38,25 +28,51 @@ class Repeat:
         return f"{names} hold different rows of one run's name, and both are counted"
 
 
-def repeats(holders: list[Holder]) -> list[Repeat]:
-    """Of the files that hold one run, all but the original."""
+@dataclass(frozen=True)
+class _Holder:
+    """What one file holds of one run."""
 
-    def rank(holder: Holder) -> tuple:
+    path: Path
+    source: str | None
+    is_own_file: bool
+    is_ours: bool  # whether shapelog saved it last
+    calls: Set[tuple]
+
+
+def repeats(files: list[Path]) -> Iterator[Repeat]:
+    """For each run that several of the files hold, all but the original."""
+
+    def rank(holder: _Holder) -> tuple:
         name = holder.path.name
         return not holder.is_own_file, -len(holder.calls), not holder.is_ours, len(name), name
 
-    original, *others = sorted(holders, key=rank)
-    counted, found = [original], []
-    for holder in others:
-        first = next((earlier for earlier in counted if _is_copy(holder, earlier)), None)
-        if first is None:
-            counted.append(holder)
-        found.append(Repeat(holder.run, holder.path, (first or original).path, first is not None))
-    return found
+    files_by_run = defaultdict(list)
+    for file in files if len(files) > 1 else ():
+        for run in runs_in(file):
+            files_by_run[run].append(file)
+    for run, holders in files_by_run.items():
+        if len(holders) == 1:
+            continue
+        original, *others = sorted((_holder(file, run) for file in holders), key=rank)
+        counted = [original]
+        for holder in others:
+            first = next((earlier for earlier in counted if _is_copy(holder, earlier)), None)
+            if first is None:
+                counted.append(holder)
+            yield Repeat(run, holder.path, (first or original).path, first is not None)
 
 
-def _is_copy(holder: Holder, earlier: Holder) -> bool:
+def _holder(path: Path, run: str) -> _Holder:
+    columns = ["op", "args", "phase", "count"]
+    rows = read_file(path, ["run", *columns]).filter(pc.field("run") == run)
+    calls = set(zip(*(rows[name].to_pylist() for name in columns), strict=True))
+    with open_log(path) as (_, header):
+        return _Holder(path, runs_in(path)[run], is_own_file(path, run), bool(header), calls)
+
+
+def _is_copy(holder: _Holder, earlier: _Holder) -> bool:
     """Beside a run's own file, even an edited or outdated copy is one."""
-    if None not in (holder.source, earlier.source) and holder.source != earlier.source:
+    know_sources = all(found.source or found.is_ours for found in (holder, earlier))
+    if know_sources and holder.source != earlier.source:
         return False
     return earlier.is_own_file or holder.calls <= earlier.calls

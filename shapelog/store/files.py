@@ -1,14 +1,33 @@
-"""Writing files whole or not at all."""
+"""Writing files whole or not at all, and noticing when they change."""
 
+import functools
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from shapelog.errors import ShapeLogError, first_line
+
+T = TypeVar("T")
+
+
+def until_changed(read: Callable[[Path], T]) -> Callable[[Path], T]:
+    """Remembers what a function found in a file or folder, for as long as that stays the same."""
+    remembered = functools.lru_cache(maxsize=8192)(lambda path, _: read(path))
+
+    @functools.wraps(read)
+    def lookup(path: Path) -> T:
+        try:
+            status = path.stat()
+        except OSError:  # which reading it will explain
+            return read(path)
+        return remembered(path, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size))
+
+    return lookup
 
 
 def _cannot_write(path: Path, error: OSError) -> ShapeLogError:

@@ -1,6 +1,5 @@
 """Parquet files that say which kind of shapelog file they are, and in which format."""
 
-import base64
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -12,11 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shapelog.errors import ShapeLogError, first_line
-from shapelog.limits import check_parquet_size
-from shapelog.store.files import atomic
+from shapelog.limits import OverLimit, check_parquet_size
+from shapelog.store.files import atomic, until_changed
 
 _KEY = b"shapelog"
-ATTACHMENT_KEY = b"shapelog.fused"
 
 
 def write_parquet(path: Path, table: pa.Table, header: Mapping[str, Any], **options: Any) -> None:
@@ -25,22 +23,6 @@ def write_parquet(path: Path, table: pa.Table, header: Mapping[str, Any], **opti
     with atomic(path) as draft, draft.open("wb") as sink:
         stamped = table.replace_schema_metadata(metadata)
         pq.write_table(stamped, sink, compression="zstd", write_page_checksum=True, **options)
-
-
-def as_attachment(table: pa.Table) -> bytes:
-    """A second table for a file's footer, where it moves with the file and is in no sum over it."""
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", store_schema=False, write_statistics=False)
-    return base64.b64encode(sink.getvalue())
-
-
-def open_attachment(file: pq.ParquetFile) -> pq.ParquetFile | None:
-    text = (file.metadata.metadata or {}).get(ATTACHMENT_KEY)
-    if text is None:
-        return None
-    attachment = pq.ParquetFile(pa.BufferReader(base64.b64decode(text)))
-    check_parquet_size(attachment)
-    return attachment
 
 
 @contextmanager
@@ -54,12 +36,16 @@ def open_parquet(
     """
     if path.is_dir():
         raise ShapeLogError(f"{path} is a folder; name a {kind} file instead")
+    if path.is_fifo():
+        raise ShapeLogError(f"{path} is a pipe, which Parquet cannot be read from; name a file")
     try:
+        _check_size(path)
         # Not a Python file: Arrow's threads would free its buffers during exit, and abort.
         with pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
-            check_parquet_size(file)
             yield file, _checked_header(path, file, kind, newest, known_by)
+    except OverLimit as error:
+        raise ShapeLogError(f"{path} {error}; split it or record less") from error
     except (FileNotFoundError, PermissionError) as error:
         cause = os.strerror(error.errno or 0)
         raise ShapeLogError(f"cannot read {path}: {cause}; check the path") from error
@@ -67,6 +53,12 @@ def open_parquet(
         cause = first_line(error, 120)
         message = f"{path} is damaged or is not Parquet ({cause}); move it away or make it again"
         raise ShapeLogError(message) from error
+
+
+@until_changed
+def _check_size(path: Path) -> None:
+    with pa.OSFile(os.fsencode(path)) as source:
+        check_parquet_size(source)
 
 
 def _checked_header(

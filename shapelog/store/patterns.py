@@ -12,6 +12,7 @@ from shapelog.estimator.hardware import Constants
 from shapelog.estimator.times import Workload
 from shapelog.ops.fused import FUSED, backward_of
 from shapelog.signature import Signature
+from shapelog.store.columns import is_in
 from shapelog.store.derive import parse_call
 from shapelog.store.run import Entry, Run
 from shapelog.store.schema import to_table
@@ -30,21 +31,17 @@ def in_wanted_phase(
 
     With `--phase`, a forward pattern's id also stands for its backward pass.
     """
-    by_name, by_id = _is_in(patterns["op"], list(ops)), _is_in(patterns["id"], ids)
+    by_name, by_id = is_in(patterns["op"], list(ops)), is_in(patterns["id"], ids)
     if phase is not None:
         forward = patterns.filter(by_id).filter(pc.field("phase") == "forward")
         calls = forward.select(["op", "args", "user_costs"]).to_pylist()
         backward_ids = [backward_of(parse_call(path, **call).signature).id for call in calls]
-        return patterns.filter(pc.or_(by_name, _is_in(patterns["id"], [*ids, *backward_ids]))), []
+        return patterns.filter(pc.or_(by_name, is_in(patterns["id"], [*ids, *backward_ids]))), []
     is_forward = pc.equal(patterns["phase"], "forward")
     notes = []
     if pc.any(pc.and_not(by_name, is_forward)).as_py():
         notes.append("these are the patterns' forward passes; --phase backward selects the others")
     return patterns.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
-
-
-def _is_in(column: pa.ChunkedArray, values: list[str]) -> pa.ChunkedArray:
-    return pc.is_in(column, pa.array(values, pa.string()))
 
 
 def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shapelog.ops import count_flops, family_of
 from shapelog.signature import Signature
@@ -47,6 +48,11 @@ class Entry:
     count_per_step: float | None = None  # where that is not `count` over the run's steps
     origins: tuple[Origin, ...] = ()  # their counts add up to `count`, if there are any
 
+    @property
+    def is_region(self) -> bool:
+        """Whether it stands for a small graph of the other calls, as a fused pattern does."""
+        return self.signature.pattern is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
@@ -65,10 +71,13 @@ class Run:
     ops: str | None = None
     execution: str
     source: str | None = None  # a digest of the script or file that it came from, with arguments
+    # Of an imported file's content. Two are of the same calls if one starts with the other.
+    fingerprints: tuple[str, ...] = ()
     precision: str | None = None
     steps: int | None = None  # how many whole steps the counts hold; unknown is taken as one
     gpu_peak_bytes: int | None = None  # the most that torch's allocator had handed out
     gpu_reserved_bytes: int | None = None  # the most that it had taken from the driver
+    logged_share: float | None = None  # of a trace's GPU time, how much its rows hold
     caveats: tuple[str, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -85,10 +94,15 @@ class Run:
         """Readable, safe on any file system, and distinct for distinct names."""
         readable = "-".join(filter(None, (self.model[-60:], self.mode)))
         safe = re.sub(r"[^A-Za-z0-9_-]+", "_", readable).lstrip("_-") or "run"
-        return f"{safe}-{name_digest(self.name)}"
+        return f"{safe}-{_name_digest(self.name)}"
 
 
-def name_digest(run_name: str) -> str:
+def is_own_file(path: Path, run_name: str) -> bool:
+    """Whether this is the file that a logs folder gives to a run of this name."""
+    return path.stem.endswith(f"-{_name_digest(run_name)}")
+
+
+def _name_digest(run_name: str) -> str:
     return hashlib.sha256(run_name.encode(errors="replace")).hexdigest()[:10]
 
 
@@ -131,7 +145,7 @@ def calls_and_patterns(entries: Iterable[Entry]) -> tuple[list[Entry], list[Entr
     calls: list[Entry] = []
     patterns: list[Entry] = []
     for entry in entries:
-        (calls if entry.signature.pattern is None else patterns).append(entry)
+        (patterns if entry.is_region else calls).append(entry)
     return calls, patterns
 
 

@@ -52,9 +52,12 @@ ADDED_IN_FORMAT_2 = {
     "user_costs": pa.string(),
 }
 ADDED_IN_FORMAT_3 = {
+    "region_count": pa.int64(),  # in a file, a region's `count` is 0, so that no sum sees it
+    "source_digest": pa.string(),
     "steps": pa.int64(),
     "gpu_peak_bytes": pa.int64(),
     "gpu_reserved_bytes": pa.int64(),
+    "logged_share": pa.float64(),
     "tf32": pa.bool_(),
     "count_per_step": pa.float64(),
     "origins": pa.list_(
@@ -73,13 +76,15 @@ COST_COLUMNS = ("family", "flops", "bytes", *STORED_SIZES)
 _RUN_COLUMNS = (
     *("model", "suite", "mode", "device", "gpu", "execution"),
     *("dtype", "precision", "batch_size", "seq_len", "tp"),
-    *("steps", "gpu_peak_bytes", "gpu_reserved_bytes"),
+    *("steps", "gpu_peak_bytes", "gpu_reserved_bytes", "logged_share"),
 )
 
 
 def to_table(run: Run, entries: Iterable[Entry]) -> pa.Table:
+    """A run's rows as a reader gets them, with each region's own count in `count`."""
     shared = {column: getattr(run, column) for column in _RUN_COLUMNS}
     shared |= {"run": run.name, "versions": json.dumps(dict(run.versions), sort_keys=True)}
+    shared["source_digest"] = run.source
     rows = [shared | _row(entry, run) for entry in entries]
     return pa.Table.from_pylist(rows, schema=SCHEMA)
 
@@ -91,6 +96,7 @@ def _row(entry: Entry, run: Run) -> dict[str, Any]:
         "op": signature.op,
         "args": signature.to_json(),
         "count": entry.count,
+        "region_count": entry.count if entry.is_region else None,
         "phase": entry.phase,
         "caveats": sorted({*run.caveats, *entry.caveats}),
         "module": entry.module,

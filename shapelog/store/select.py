@@ -4,7 +4,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from shapelog.ops.family import Sizes
 from shapelog.ops.fused import names_patterns
 from shapelog.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.store.calls import CallStats, CallTable, masks_of
-from shapelog.store.columns import counts_per_step, lists_hold
+from shapelog.store.columns import counts_per_step, is_in, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
 from shapelog.store.matching import match_models, wanted_sizes
 from shapelog.store.patterns import EagerWorkload, are_patterns, in_wanted_phase
@@ -36,10 +36,10 @@ from shapelog.store.where import meet_conditions, row_sizes
 __all__ = ["DETAILS", "CallStats", "Selected", "Selection", "is_id", "select", "selection_of"]
 
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
-_RETIRED_FILE = "_retired.parquet"  # in a folder: rows that only their ids select
-_INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run"]  # which names are sought in
+_INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run", "phase"]  # read of every row
+_PROVENANCE = ("versions", "source_digest", "origins")  # read only where they are asked for
 # The columns that neither estimates nor `call_stats` use.
-DETAILS = ("versions", "signature", "module", "kernels", "precision", "origins")
+DETAILS = (*_PROVENANCE, "signature", "module", "kernels", "precision")
 _NULL = "none"  # how a filter names a null
 
 
@@ -67,6 +67,7 @@ class Selected:
     rows: pa.Table
     notes: list[str]  # what the user should know about this selection
     card: Card | None = None  # to estimate times on, in place of each run's own
+    training_runs: frozenset[str] = frozenset()  # by all their calls, selected or not
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -89,11 +90,12 @@ class Selected:
     def files(self) -> list[Path]:
         """The logs that were read, and their statuses."""
         statuses = (self.path / STATUS_FOLDER).glob("*.json")
-        return [*files_of(self.path), *self.path.glob(_RETIRED_FILE), *statuses]
+        return [*files_of(self.path), *statuses]
 
     def call_stats(self) -> CallTable:
         """Each distinct signature once, the most called first."""
-        return CallTable.of(self.path, self.rows, self.times)
+        calls = CallTable.of(self.path, self.rows, self.times)
+        return replace(calls, training_runs=self.training_runs)
 
     def rows_of(self, signature: Signature) -> pa.Table:
         rows = self.rows.filter(pc.equal(self.rows["id"], signature.id))
@@ -147,7 +149,7 @@ def select(
     path: Path,
     selection: Selection,
     beside: Path | None = None,
-    without: Collection[str] = ("versions", "origins"),
+    without: Collection[str] = _PROVENANCE,
 ) -> Selected:
     """The rows of a log file or folder that pass the filters, `without` some columns.
 
@@ -157,7 +159,7 @@ def select(
     columns = [name for name in SCHEMA.names if name not in without]
     sieve, index, notes = _read_named_ops(path, selection, beside, columns)
     for column, names in _wanted_names(selection, index).items():
-        sieve.keep(_is_in(sieve.rows[column].fill_null(_NULL), names))
+        sieve.keep(is_in(sieve.rows[column].fill_null(_NULL), names))
     for column in ("batch_size", "seq_len", "tp"):
         if (text := getattr(selection, column)) is not None:
             sizes = pa.array(wanted_sizes(column, text), pa.int64())
@@ -169,7 +171,10 @@ def select(
         passes, untested = meet_conditions(path, sieve.rows, selection.where)
         sieve.keep(passes)
         notes += untested
-    return Selected(path, sieve.rows, [*_provenance_notes(sieve.rows), *copy_notes(path), *notes])
+    notes = [*_provenance_notes(sieve.rows), *copy_notes(path), *notes]
+    trains = (pc.field("mode") == "train") | (pc.field("phase") == "backward")
+    training_runs = _distinct(index.select(["run", "mode", "phase"]).filter(trains)["run"])
+    return Selected(path, sieve.rows, notes, training_runs=frozenset(training_runs))
 
 
 def _check_row_count(path: Path) -> None:
@@ -200,13 +205,8 @@ def _read_named_ops(
         beside_patterns = read_patterns(beside) if beside else SCHEMA.empty_table()
         found = (rows.select(_INDEX_COLUMNS) for rows in (patterns, beside_patterns))
         index = pa.concat_tables([index, *found])
-    retired = _retired_rows(path, selection.ops, index)
-    index = pa.concat_tables([index, retired.select(_INDEX_COLUMNS)])
     ops, ids, notes = _resolve_ops(path, selection.ops, index)
-    for key in _distinct(retired["id"]):
-        notes.append(f"{key} is from an earlier release's logs, and is in no current run")
     rows = read_rows(path, columns, ops | set(ids.values()))
-    rows = pa.concat_tables([rows, retired.select(columns)])
     if ids:
         rows = rows.filter(_are_named(rows, ops, ids))
     if patterns.num_rows:
@@ -215,22 +215,8 @@ def _read_named_ops(
     return _Sieve(rows), index, notes
 
 
-def _retired_rows(path: Path, ops: str, index: pa.Table) -> pa.Table:
-    """The rows of the ids in OPS that an earlier release's logs had, and today's lack."""
-    starts = filter(is_id, split_list(ops))
-    absent = [start for start in starts if not pc.any(pc.starts_with(index["id"], start)).as_py()]
-    if not absent or not (path / _RETIRED_FILE).is_file():
-        return SCHEMA.empty_table()
-    rows = read_rows(path / _RETIRED_FILE)
-    return rows.filter(pc.match_substring_regex(rows["id"], f"^({'|'.join(absent)})"))
-
-
-def _is_in(column: pa.ChunkedArray, values: Iterable[str]) -> pa.ChunkedArray:
-    return pc.is_in(column, pa.array(values, pa.string()))
-
-
 def _are_named(rows: pa.Table, ops: Iterable[str], ids: Iterable[str]) -> pa.ChunkedArray:
-    return pc.or_(_is_in(rows["op"], ops), _is_in(rows["id"], ids))
+    return pc.or_(is_in(rows["op"], ops), is_in(rows["id"], ids))
 
 
 def _wanted_names(selection: Selection, index: pa.Table) -> dict[str, list[str]]:

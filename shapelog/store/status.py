@@ -1,10 +1,11 @@
 """How each run went, kept as JSON in the `_runs` folder of its logs."""
 
-import contextlib
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shapelog.errors import ShapeLogError, first_line
 from shapelog.names import match_names, split_list
@@ -55,7 +56,24 @@ def _path(folder: Path, asked: Run) -> Path:
 
 
 def save_status(folder: Path, asked: Run, status: Status) -> None:
-    write_statuses(_path(folder, asked), [status])
+    """It joins the statuses of the other logs that the same request has left in the folder."""
+    others = [kept for kept in statuses_with_logs(folder, asked) if kept.run != status.run]
+    write_statuses(_path(folder, asked), [status, *others])
+
+
+def statuses_with_logs(folder: Path, asked: Run) -> list[Status]:
+    """Those of the request's earlier runs whose logs the folder still holds."""
+    earlier = _read_if_sound(_path(folder, asked))
+    return [status for status in earlier if (folder / (status.log_file or "")).is_file()]
+
+
+def amend_statuses(folder: Path, run_name: str, changes: Mapping[str, Any] | None) -> None:
+    """Change what is said of a run. With None, its statuses go."""
+    for path in (folder / STATUS_FOLDER).glob("*.json"):
+        statuses = _read_if_sound(path)
+        if own := [status for status in statuses if status.run == run_name]:
+            kept = [dataclasses.replace(status, **changes) for status in own] if changes else []
+            write_statuses(path, kept + [status for status in statuses if status not in own])
 
 
 def write_statuses(path: Path, statuses: list[Status]) -> None:
@@ -71,10 +89,7 @@ def merged_status_file(folder: Path) -> Path:
 
 def earlier_status(folder: Path, asked: Run) -> Status | None:
     """How the same request last went. A damaged status is as good as none: the run is redone."""
-    try:
-        return next(iter(_read(_path(folder, asked))), None)
-    except ShapeLogError:
-        return None
+    return next(iter(_read_if_sound(_path(folder, asked))), None)
 
 
 def read_statuses(folder: Path) -> list[Status]:
@@ -86,10 +101,7 @@ def read_statuses(folder: Path) -> list[Status]:
 
 def gpu_peaks(folder: Path) -> dict[str, int]:
     """By run, for the logs of formats 1 and 2, which lack theirs. A damaged status gives none."""
-    found = []
-    for path in (folder / STATUS_FOLDER).glob("*.json"):
-        with contextlib.suppress(ShapeLogError):
-            found += _read(path)
+    found = [s for path in (folder / STATUS_FOLDER).glob("*.json") for s in _read_if_sound(path)]
     by_age = sorted(found, key=lambda status: status.finished)
     return {s.run: s.gpu_peak_bytes for s in by_age if isinstance(s.gpu_peak_bytes, int)}
 
@@ -115,6 +127,13 @@ def filter_statuses(
             wanted = wanted_sizes(column, text)
             kept = [status for status in kept if getattr(status, column) in wanted]
     return kept
+
+
+def _read_if_sound(path: Path) -> list[Status]:
+    try:
+        return _read(path)
+    except ShapeLogError:
+        return []
 
 
 def _read(path: Path) -> list[Status]:

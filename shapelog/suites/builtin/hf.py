@@ -2,6 +2,9 @@
 
 import contextlib
 import inspect
+import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +32,45 @@ def load_config(model: Model, request: Request, folder: Path) -> tuple[Any, bool
     if model.config is not None:
         return AutoConfig.for_model(**model.config), model.config in HUB_CONFIGS.values()
     local = folder / Path(model.source).expanduser()
-    source = str(local) if local.exists() else model.source
+    source = model.source
     options = {"trust_remote_code": request.trust_remote_code}
+    if local.exists():
+        with _explained(request, "mend its config.json"):
+            return _local_config(local, **options), False
     with contextlib.suppress(Exception):  # the same call below reports it
         return AutoConfig.from_pretrained(source, local_files_only=True, **options), False
     if source in HUB_CONFIGS and not request.download:
         return AutoConfig.for_model(**HUB_CONFIGS[source]), True
+    with _explained(request, "name a hub id, or a folder that holds a config.json"):
+        return AutoConfig.from_pretrained(source, **options), False
+
+
+def _local_config(path: Path, **options: Any) -> Any:
+    """From a copy in plain UTF-8, since transformers reads no byte-order mark and no UTF-16."""
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise ShapeLogError(f"{path} holds no config.json; name a model's folder, or a hub id")
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as copy:
+        json.dump(json.loads(file.read_bytes()), copy)
+        copy.flush()
+        return AutoConfig.from_pretrained(
+            str(file.parent), local_files_only=True, _configuration_file=copy.name, **options
+        )
+
+
+@contextlib.contextmanager
+def _explained(request: Request, remedy: str) -> Iterator[None]:
     try:
-        return AutoConfig.from_pretrained(source, local_files_only=local.exists(), **options), False
+        yield
+    except ShapeLogError:
+        raise
     except Exception as error:  # transformers and the hub's client raise many kinds
         if "trust_remote_code" in str(error):
             raise ShapeLogError(
                 f"{request.model} needs code from its repository; --trust-remote-code runs it"
             ) from error
         raise ShapeLogError(
-            f"no config for {request.model} ({first_line(error, 160)}); "
-            "name a hub id, or a folder that holds a config.json"
+            f"no config for {request.model} ({first_line(error, 160)}); {remedy}"
         ) from error
 
 
