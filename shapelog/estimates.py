@@ -12,27 +12,36 @@ import pyarrow.compute as pc
 
 from shapelog.cards import Card, card_named, find_card, short_name
 from shapelog.errors import ShapeLogError
+from shapelog.estimator import memory
 from shapelog.estimator.calls import Array, codes
 from shapelog.estimator.constants import fitted_key, interval
 from shapelog.names import split_list
 from shapelog.signature.caveats import Bearing, Caveat, bearing_on
 from shapelog.speedups import parse_speedups, row_speedups
-from shapelog.store.columns import take_rows
+from shapelog.store.notes import caveat_notes, caveats_by_run, runs_of, some_runs, unpriced_notes
 from shapelog.store.places import locate
 from shapelog.store.run import OPS_MARK
-from shapelog.store.select import Selected, select, selection_of
-from shapelog.store.status import read_statuses
+from shapelog.store.select import Selected, Selection, select, selection_of
+from shapelog.store.selected_statuses import failed_runs, failure_notes
 from shapelog.text import plural
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _HOST_US_PER_LAUNCH = 10  # assumed, for an eager op with the Python and the views around it
-_USABLE_MEMORY = 0.98  # the driver and the CUDA context take the rest
 _GUESS_FACTOR = 3  # how far off the time of an op without a rule is taken to be
 _NOTABLE_SHARE = 0.01
-_RUN_COLUMNS = ("run", "model", "mode", "dtype", "batch_size", "seq_len", "tp")
-_LOSSY_CAVEATS = set(bearing_on(Caveat, Bearing.LACKS_CALLS))
+_NAMING_COLUMNS = ("mode", "batch_size", "seq_len", "tp")
+_MEMORY_COLUMNS = ("gpu_peak_bytes", "gpu_reserved_bytes")
+_RUN_COLUMNS = (
+    *_NAMING_COLUMNS,
+    *_MEMORY_COLUMNS,
+    "dtype",
+    "precision",
+    "steps",
+    "gpu",
+    "execution",
+)
 
 # What a note says of the runs that it applies to. `{}` stands for those runs.
 _TRAINING = "the interval is wide for {}: no training step was in the fit"
@@ -43,11 +52,17 @@ _LAUNCH_BOUND = (
     "longer; CUDA graphs or a larger batch would help"
 )
 _NO_PEAK = "the peak memory is unknown for {}; a new harvest or recording on a GPU stores it"
-_GUESSED = (
-    "shapelog has no rule for some ops of {}, such as custom kernels and collectives; it prices "
-    "them by their tensors alone, without communication, and widens the interval"
+_NO_RESERVED = (
+    "the reserved memory is unknown for {}, so `fits` takes it to be "
+    f"{memory.RESERVED_PER_ALLOCATED - 1:.0%} above the peak"
 )
-_CALLS_MISSING = "the log lacks some calls of {}, so the time covers only those that it holds"
+_CACHED = (
+    "only the memory that was reserved on another card keeps {} from fitting; torch may reserve "
+    "less on a smaller card, so record it on that one"
+)
+_GUESSED = "the interval is wide for {}: some ops have no rule, and go by their tensors alone"
+_NO_STEPS = "no step was seen in {}, so the time is that of the whole log"
+_OUTSIDE_STEPS = "the time of {} leaves out the calls outside its steps, such as set-up"
 _OTHER_DEVICE = "{} came from another device, where torch may have picked other ops"
 _NO_CARD = "left out {} with no known card; name one with --on"
 
@@ -59,20 +74,30 @@ class Estimate:
     run: str
     model: str
     mode: str | None
-    dtype: str | None
+    dtype: str | None  # that it ran in, which need not be the one asked for
     batch_size: int | None
     seq_len: int | None
     tp: int | None
     card: str
+    steps: int  # that the log holds; the times and launches are those of one
     time_us: float
     low_us: float
     high_us: float
     by_family: dict[str, float]  # the greatest first
+    unpriced: list[str]  # the ops of which only the traffic is counted, the greatest first
     gpu_peak_bytes: int | None
+    gpu_reserved_bytes: int | None
     fits: bool | None
     launches: int
-    launch_bound: bool
+    launch_bound: bool | None
+    caveats: list[str]
     speedup: float | None  # None unless one was asked about
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its time leaves none of the step's work out."""
+        lacks_calls = OPS_MARK in self.run or bearing_on(self.caveats, Bearing.LACKS_CALLS)
+        return not lacks_calls and not self.unpriced
 
     def record(self) -> dict[str, Any]:
         record = dataclasses.asdict(self)
@@ -87,13 +112,14 @@ class _Estimator:
     def __init__(self, selected: Selected, speedups: Array | None) -> None:
         self._selected, self._speedups = selected, speedups
         rows = selected.rows
-        self._counts = rows["count"].to_numpy()
+        self._counts, self._logged_counts = selected.counts_per_step, rows["count"].to_numpy()
+        self._ops, self._op_places = codes(rows["op"])
         self._families, self._family_places = codes(rows["family"])
         self._trains = pc.equal(rows["phase"], "backward").fill_null(False).to_numpy()
         self._guessed = selected.workload.guessed
+        self._unpriced = selected.workload.unpriced & (self._counts > 0)
+        self._caveats = caveats_by_run(rows)
         self._priced: dict[Card, tuple[Array, Array]] = {}
-        folder = selected.path if selected.path.is_dir() else selected.path.parent
-        self._peaks = {status.run: status.gpu_peak_bytes for status in read_statuses(folder)}
         self.runs_by_note: dict[str, dict[str, str]] = defaultdict(dict)  # each run's model
 
     def estimate(self, run: dict[str, Any], places: Array, card: Card) -> Estimate:
@@ -107,41 +133,60 @@ class _Estimator:
         family_us = np.bincount(self._family_places[places], times)
         training = run["mode"] == "train" or bool(self._trains[places].any())
         low, high = interval(card, training)
-        launches = int(self._counts[places][workload.launches[places]].sum())
-        peak = self._peaks.get(run["run"])
+        launches = round(self._counts[places][workload.launches[places]].sum())
+        unpriced = self._unpriced[places]
+        op_us = np.bincount(self._op_places[places][unpriced], times[unpriced])
+        caveats = self._caveats.get(run["run"], [])
+        is_partial = Caveat.PARTIAL in caveats
         speedup = None
         if self._speedups is not None:
             speedup = time_us / float((times / self._speedups[places]).sum()) if time_us else 1.0
         found = Estimate(
-            **{name: run[name] for name in _RUN_COLUMNS},
+            **{name: run[name] for name in ("run", "model", *_NAMING_COLUMNS, *_MEMORY_COLUMNS)},
+            dtype=run["precision"] or run["dtype"],
+            steps=run["steps"] or 1,
             card=short_name(card),
             time_us=time_us,
             low_us=low * (time_us - guessed_us + guessed_us / _GUESS_FACTOR),
             high_us=high * (time_us - guessed_us + guessed_us * _GUESS_FACTOR),
-            by_family={
-                self._families[place]: float(family_us[place])
-                for place in np.argsort(-family_us)
-                if family_us[place]
-            },
-            gpu_peak_bytes=peak,
-            fits=None if peak is None else peak <= card.gib * 2**30 * _USABLE_MEMORY,
+            by_family=_greatest_first(self._families, family_us),
+            unpriced=list(_greatest_first(self._ops, op_us)),
+            fits=None if is_partial else _fits(run, card),
             launches=launches,
-            launch_bound=launches * _HOST_US_PER_LAUNCH > time_us,
+            launch_bound=None if is_partial else launches * _HOST_US_PER_LAUNCH > time_us,
+            caveats=caveats,
             speedup=speedup,
         )
+        peak, reserved = found.gpu_peak_bytes, found.gpu_reserved_bytes
+        is_elsewhere = card != card_named(run["gpu"])
         applies = {
             _TRAINING: training,
             _DATASHEET: fitted_key(card) is None,
             _LACKS_DTYPE: lacks_dtype[places].any(),
             _LAUNCH_BOUND: found.launch_bound,
-            _NO_PEAK: peak is None,
+            _NO_PEAK: peak is None and reserved is None,
+            _NO_RESERVED: found.fits is not None and reserved is None,
+            _CACHED: is_elsewhere and found.fits is False and memory.fits(card, peak, None),
             _GUESSED: guessed_us > _NOTABLE_SHARE * time_us,
-            _CALLS_MISSING: OPS_MARK in run["run"] or _LOSSY_CAVEATS & set(run["caveats"] or ()),
-            _OTHER_DEVICE: card != card_named(run["gpu"]),
+            _NO_STEPS: not run["steps"] and run["mode"] is None,
+            _OUTSIDE_STEPS: (self._logged_counts[places] > 0)[self._counts[places] == 0].any(),
+            _OTHER_DEVICE: is_elsewhere,
         }
         for note in filter(applies.get, applies):
             self.runs_by_note[note][run["run"]] = run["model"]
         return found
+
+
+def _greatest_first(names: list[str], times_us: Array) -> dict[str, float]:
+    order = np.argsort(-times_us)
+    return {names[place]: float(times_us[place]) for place in order if times_us[place]}
+
+
+def _fits(run: dict[str, Any], card: Card) -> bool | None:
+    """A whole run that a real card held needs no allowance to fit on that card."""
+    fits = memory.fits(card, run["gpu_peak_bytes"], run["gpu_reserved_bytes"])
+    was_held = run["execution"] == "real" and card == card_named(run["gpu"])
+    return fits if fits is None else fits or was_held
 
 
 def estimate_runs(
@@ -156,10 +201,7 @@ def estimate_runs(
     _, run_places = codes(selected.rows["run"])
     by_run, ends = np.argsort(run_places, kind="stable"), np.cumsum(np.bincount(run_places))
     places = np.split(by_run, ends)[:-1]  # of each run's rows; the last part is empty
-    first_rows = np.array([of_run[0] for of_run in places], int)
-    runs = take_rows(
-        selected.rows.select([*_RUN_COLUMNS, "gpu", "caveats"]), first_rows
-    ).to_pylist()
+    runs = runs_of(selected.rows, *_RUN_COLUMNS)
     estimates = []
     for place, run in sorted(enumerate(runs), key=lambda pair: _listing_order(pair[1])):
         own = card_named(run["gpu"])
@@ -172,11 +214,9 @@ def estimate_runs(
         cause = f"the rates of the {found!r} are not known" if found else "the logs name no GPU"
         raise ShapeLogError(f"{cause}; name a card or a TOML file with --on, such as --on h100")
 
-    for note, models in estimator.runs_by_note.items():
-        which = (
-            f"the run of {min(models.values())}" if len(models) == 1 else f"{len(models):,} runs"
-        )
-        notes.append(note.format(which))
+    notes += caveat_notes(selected.rows, Bearing.TIME | Bearing.MEMORY)
+    notes += unpriced_notes(selected.rows, selected.workload.unpriced)
+    notes += [note.format(some_runs(models)) for note, models in estimator.runs_by_note.items()]
     return estimates, notes
 
 
@@ -185,11 +225,21 @@ def _listing_order(run: dict[str, Any]) -> tuple:
     return run["model"].lower(), run["mode"] or "", run["dtype"] or "", sizes, run["run"]
 
 
-def filter_note(selected: Selected, filters: Mapping[str, Any]) -> list[str]:
-    if not any(filters.get(name) for name in ("ops", "phase", "input_dtype", "where")):
-        return []
-    calls = plural(pc.sum(selected.rows["count"]).as_py() or 0, "selected call")
-    return [f"the times cover only the {calls}, while a peak is that of the whole step"]
+def selection_notes(selected: Selected, selection: Selection) -> list[str]:
+    """What the estimates of a selection leave out: calls that it filters, and runs that failed."""
+    notes = []
+    if selection.ops != "all" or selection.phase or selection.input_dtype or selection.where:
+        calls = plural(round(selected.counts_per_step.sum()), "selected call")
+        notes.append(f"the times cover only the {calls}, while a peak is that of the whole step")
+    return notes + failure_notes(failed_runs(selected, selection))
+
+
+def all_fit(estimates: Sequence[Estimate], selected: Selected, selection: Selection) -> bool:
+    """Whether there are runs, and each is known to fit. One that has no estimate is not."""
+    runs = set(selected.rows["run"].unique().to_pylist())
+    if not runs or runs != {found.run for found in estimates} or failed_runs(selected, selection):
+        return False
+    return all(found.fits for found in estimates)
 
 
 def estimate(
@@ -202,7 +252,8 @@ def estimate(
 ) -> "pd.DataFrame":
     """Estimates how long each run's step keeps a GPU busy, without importing torch.
 
-    The time is not wall time, and no measured time in the logs is used.
+    The time is not wall time, and no measured time in the logs is used. It is that of one step,
+    and counts only the memory traffic of the ops in the column `unpriced`.
 
     Args:
         logs: A log file or folder, or `"reference"`. Without it, `logs/local` is read if it holds
@@ -225,16 +276,17 @@ def estimate(
 
     if isinstance(speedup, str | list):  # as the command line writes them
         speedup = parse_speedups([speedup] if isinstance(speedup, str) else speedup)
-    selected = select(locate(logs), selection_of(filters))
+    selection = selection_of(filters)
+    selected = select(locate(logs), selection)
     saved = None if results is None else Path(results).expanduser()
     estimates, notes = estimate_runs(selected, find_cards(on), speedup or {}, saved)
     columns = [field.name for field in dataclasses.fields(Estimate)]
     if not speedup and results is None:
         columns.remove("speedup")
     frame = pd.DataFrame([found.record() for found in estimates], columns=columns)
-    whole_numbers = dict.fromkeys(("batch_size", "seq_len", "tp", "gpu_peak_bytes"), "Int64")
-    frame = frame.astype(whole_numbers | {"fits": "boolean"})
-    frame.attrs["notes"] = [*selected.notes, *filter_note(selected, filters), *notes]
+    whole_numbers = dict.fromkeys(("batch_size", "seq_len", "tp", *_MEMORY_COLUMNS), "Int64")
+    frame = frame.astype(whole_numbers | {"fits": "boolean", "launch_bound": "boolean"})
+    frame.attrs["notes"] = [*selected.notes, *selection_notes(selected, selection), *notes]
     return frame
 
 

@@ -21,8 +21,8 @@ class Saving:
 
     @property
     def total_us(self) -> float:
-        """In all of its selected calls."""
-        return self.stats.count * (self.eager_us - self.fused_us)
+        """In one step of each selected run."""
+        return self.stats.count_per_step * (self.eager_us - self.fused_us)
 
 
 def savings(selected: Selected, calls: Sequence[CallStats]) -> list[Saving]:

@@ -89,6 +89,10 @@ def most_important(
         if cover < 1:
             chosen = ranking.first(1 + int(np.searchsorted(ranking.running, cover * ranking.total)))
     chosen = chosen.first(top)
+    if len(chosen) < len(ranking) and (
+        unpriced := candidates.any_row(calls.times.is_unpriced).sum()
+    ):
+        notes.append(f"ranked {plural(unpriced, 'unpriced signature')} by memory traffic alone")
     if chosen and (len(chosen) < len(ranking) or cover is not None):
         share_of_calls = percent(chosen.calls.counts.sum(), candidates.counts.sum())
         share_of_time = percent(chosen.running[-1], ranking.total)

@@ -32,28 +32,36 @@ def estimate(
         Path | None,
         Option(metavar="FILE.parquet", help="Apply the speed-ups that `replay --out` saved here."),
     ] = None,
+    exit_code: Annotated[
+        bool, Option("--exit-code", help="Exit with 1 unless every run is known to fit.")
+    ] = False,
     imports: options.CostRules = None,
     json: options.Json = False,
     logs: options.ReadLogs = None,
-) -> None:
+) -> int:
     """Estimate how long each run's step keeps a GPU busy, and whether it fits in memory."""
-    from shapelog.estimates import estimate_runs, filter_note, find_cards
+    from shapelog.estimates import all_fit, estimate_runs, find_cards, selection_notes
     from shapelog.report.estimates import estimate_table
     from shapelog.speedups import parse_speedups
-    from shapelog.store.select import DETAILS
+    from shapelog.store.select import DETAILS, Selection
     from shapelog.text import printable
 
     cards, factors = find_cards(on), parse_speedups(speedup or ())
     options.import_cost_rules(imports)
-    selected = options.read_logs(logs, filters, "all", without=DETAILS)
+    selected = options.read_logs(logs, filters, "all", without={*DETAILS} - {"precision"})
+    selection = Selection(ops="all", **filters)
     estimates, notes = estimate_runs(selected, cards, factors, results)
     if json:
         print_json(found.record() for found in estimates)
         note("the times are estimates of GPU-busy time, not of wall time")
     elif estimates:
         emit(estimate_table(estimates))
-    for text in (*filter_note(selected, filters), *notes):
+    for text in (*selection_notes(selected, selection), *notes):
         note(printable(text))
+    if exit_code and not all_fit(estimates, selected, selection):
+        note("exiting with 1, as the selected runs are not all known to fit")
+        return 1
+    return 0
 
 
 @options.takes_filters
@@ -65,7 +73,7 @@ def diff(
     ops: Annotated[str, Option("--ops", metavar="OPS", help=options.OPS_HELP)] = "all",
     on: options.OnCard = None,
     exit_code: Annotated[
-        bool, Option("--exit-code", help="Exit with 1 if the logs differ.")
+        bool, Option("--exit-code", help="Exit with 1 unless the logs are known to be alike.")
     ] = False,
     top: options.Rows = None,
     imports: options.CostRules = None,
@@ -82,15 +90,12 @@ def diff(
     card = None if on is None else find_card(on)
     options.import_cost_rules(imports)
     comparison = compare_logs(locate(old), locate(new), Selection(ops=ops, **filters), card)
-    for name, side in (("OLD", comparison.old), ("NEW", comparison.new)):
-        for text in side.notes:
-            note(printable(f"{name}: {text}"))
-        if side.is_empty:
-            note(f"{name}: no call matches these ops and filters")
+    for text in comparison.notes:
+        note(printable(text))
     lines = comparison.changes if json else diff_lines(comparison.changes)
     lines = lines[: options.rows_shown(top, json, len(lines), "changes, by estimated time")]
     if json:
         print_json(change.record() for change in lines)
     else:
         emit([*(diff_table(lines) if lines else ()), *diff_summary(comparison)])
-    return int(exit_code and bool(comparison.changes))
+    return int(exit_code and not comparison.is_same)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json
+from shapelog.cli.show import Total
 from shapelog.errors import ShapeLogError
 from shapelog.formats import EXPORTERS
 from shapelog.store.places import LOCAL
@@ -68,20 +69,25 @@ def export(
         ),
     ],
     top: Annotated[
-        int | None, Option(min=1, metavar="N", help="Export only the N most called signatures.")
+        int | None, Option(min=1, metavar="N", help="Export only the N greatest signatures.")
     ] = None,
+    by: Annotated[Total, Option(help="Rank the signatures by this total.")] = Total.TIME,
     imports: options.Imports = None,
 ) -> None:
     """Write signatures for another tool, or as a script that needs only torch."""
     import pyarrow
 
     from shapelog.formats.exporting import export
+    from shapelog.ranking import ranked
     from shapelog.store.select import DETAILS
     from shapelog.text import plural
 
     inputs = options.import_cost_rules(imports)
     selected = read(ops, without=DETAILS)
-    calls = selected.call_stats()[:top]
+    calls = ranked(selected.call_stats(), by).calls
+    if top is not None and top < len(calls):
+        note(f"exporting {top:,} of {len(calls):,} signatures, by {by}")
+        calls = calls[:top]
     inputs += selected.files
     del selected  # the other columns make room for torch, which most formats import
     pyarrow.default_memory_pool().release_unused()

@@ -26,10 +26,10 @@ def report(
     """Write one HTML page of results, charts and tables, which works offline."""
     from shapelog.replay.files import read_results
     from shapelog.report.page import write_page
-    from shapelog.report.page.runs import selected_statuses
     from shapelog.store.outputs import prepare_output
     from shapelog.store.places import reference_folder
     from shapelog.store.select import Selection
+    from shapelog.store.selected_statuses import selected_statuses
 
     inputs = options.import_cost_rules(imports)
     saved = None

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Total(StrEnum):
+    """What signatures can be ranked by."""
+
     TIME = "time"
     CALLS = "calls"
     FLOPS = "flops"
@@ -28,10 +30,7 @@ class Total(StrEnum):
 def show(
     read: options.Reader,
     ops: Annotated[str | None, Argument(metavar="[OPS]", help=options.OPS_HELP)] = None,
-    by: Annotated[
-        Total | None,
-        Option(help="Rank the rows by this total. The default is time, or calls with --json."),
-    ] = None,
+    by: Annotated[Total, Option(help="Rank the rows by this total.")] = Total.TIME,
     on: options.OnCard = None,
     top: options.Rows = None,
     cover: options.Cover = None,
@@ -42,15 +41,16 @@ def show(
     from shapelog.cards import find_card
     from shapelog.ranking import most_important, ranked
     from shapelog.report import logs
+    from shapelog.store.notes import time_notes
     from shapelog.store.select import DETAILS, is_id
+    from shapelog.text import printable
 
     options.import_cost_rules(imports)
     card = None if on is None else find_card(on)
     unused = () if is_id(ops or "") else DETAILS
     selected = dataclasses.replace(read(ops or "all", without=unused), card=card)
-    by = by or (Total.CALLS if json else Total.TIME)
-    for text in selected.times.notes:
-        note(text)
+    for text in time_notes(selected):
+        note(printable(text))
     if ops is None and cover is None:
         _show_ops(selected, by, top, json)
         return
@@ -68,7 +68,8 @@ def show(
     if rows and rows.calls.are_of_family("fused").all():
         _show_patterns(selected, rows, shown, by, json, is_id(ops or ""))
     elif json:
-        print_json(logs.signature_record(*row) for row in rows.first(shown))
+        unpriced = logs.unpriced_ids(selected)
+        print_json(logs.signature_record(*row, unpriced) for row in rows.first(shown))
     elif calls and is_id(ops or ""):
         pages = ("\n".join(logs.signature_details(stats, selected)) for stats in calls)
         emit("\n\n".join(pages))  # one for each kind of mask
@@ -91,7 +92,7 @@ def _show_patterns(
         shares = [part / running[-1] if running[-1] else None for part in running]
     if json:
         print_json(
-            logs.signature_record(saving.stats, share) | patterns.pattern_keys(saving)
+            logs.signature_record(saving.stats, share, ()) | patterns.pattern_keys(saving)
             for saving, share in zip(found[:shown], shares, strict=False)
         )
     elif as_pages:

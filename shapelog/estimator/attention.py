@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapelog.cards import Card
-from shapelog.estimator.calls import Array, Calls
+from shapelog.estimator.calls import Array, Calls, allow_tf32
 from shapelog.estimator.hardware import (
     Constants,
     as_multiplied,
@@ -79,7 +79,7 @@ def describe(calls: Calls) -> Work:
         passes=passes,
         products=products,
         flops=executed_flops * products,
-        dtype=as_multiplied(query.dtype, emulates_fp32 | calls.allow_tf32(default=False)),
+        dtype=as_multiplied(query.dtype, emulates_fp32 | allow_tf32(calls.rows)),
         bytes=batch * rows_read * (head_dim + head_dim_v) * query.itemsize * (1 + backward),
         masked=masked,
         padded_head=head_dim % 32 > 0,

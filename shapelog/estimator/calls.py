@@ -82,11 +82,6 @@ class Calls:
         numbers = pc.cast(self.rows[column], pa.float64(), safe=False)
         return numbers.fill_null(default).to_numpy()
 
-    def allow_tf32(self, default: bool | Array) -> Array:
-        """The setting that each call ran with, or `default` where the log does not say."""
-        setting = self.number("tf32")
-        return np.where(np.isnan(setting), default, setting > 0)
-
     def test(self, column: str, holds: Callable[[str], bool]) -> Array:
         """`holds` is asked once for each distinct text."""
         passing = [text for text in pc.unique(self.rows[column]).to_pylist() if holds(text)]
@@ -152,6 +147,12 @@ class Calls:
                     lengths >= dim, numbers.take(ends - dim, mode="clip"), padding
                 )
         return lengths, padded
+
+
+def allow_tf32(rows: pa.Table) -> Array:
+    """The setting that each call ran with. Where it is unknown, torch allows TF32 only in cuDNN."""
+    is_cudnns = pc.is_in(rows["family"], pa.array(["conv", "rnn"]))
+    return pc.coalesce(rows["tf32"], is_cudnns).to_numpy()
 
 
 def codes(column: pa.ChunkedArray) -> tuple[list[str], Array]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapelog.cards import Card
-from shapelog.estimator.calls import Array, Calls
+from shapelog.estimator.calls import Array, Calls, allow_tf32
 from shapelog.estimator.hardware import (
     Constants,
     as_multiplied,
@@ -75,7 +75,7 @@ def describe(calls: Calls) -> Work:
         out_channels=out_channels,
         groups=groups,
         taps=taps,
-        dtype=as_multiplied(image.dtype, calls.allow_tf32(default=True)),
+        dtype=as_multiplied(image.dtype, allow_tf32(calls.rows)),
         bytes=np.where(np.isnan(moved), least_bytes, moved),
         bias_elements=outputs * (calls.input(2).present & (backward == 0) & ~depthwise),
         itemsize=image.itemsize,

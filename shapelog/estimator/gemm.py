@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapelog.cards import Card
-from shapelog.estimator.calls import Array, Calls, Tensors, for_each
+from shapelog.estimator.calls import Array, Calls, Tensors, allow_tf32, for_each
 from shapelog.estimator.hardware import Constants, as_multiplied, flops_per_us, memory_us, slower_of
 from shapelog.ops.members import OpSet
 
@@ -47,7 +47,7 @@ def describe(calls: Calls) -> Work:
     k = calls.number("flops") / (2 * batch * m * n)  # so that a user's cost rule counts
     least_bytes = batch * (m * k + k * n + m * n) * left.itemsize
     moved = calls.number("bytes")
-    dtype = as_multiplied(left.dtype, calls.allow_tf32(default=False))
+    dtype = as_multiplied(left.dtype, allow_tf32(calls.rows))
     k = k * np.where(np.isin(left.dtype, ("c32", "c64", "c128")), 4, 1)  # real products in each
 
     # Experts share out the rows, or in a weight's gradient the inner size.

@@ -22,7 +22,8 @@ class RowTimes:
     estimated_us: Array  # of one call
     cards: Array  # the name of the one that it is estimated on; None for a CPU
     is_measured: Array  # whether its share rests on a measured time
-    shares: Array  # they add up to 1, and every model's add up to the same
+    is_unpriced: Array  # whether it rests on traffic alone, as the call's time is unknown
+    shares: Array  # of one step; they add up to 1, and every model's add up to the same
     notes: list[str]
 
     @property
@@ -61,8 +62,15 @@ def row_times(rows: pa.Table, workload: Workload, on: Card | None) -> RowTimes:
             unknown = "the logs name no GPU" if device == "cuda" else f"{device} is no known card"
             notes.append(printable(f"{unknown}, so estimates are for {_STAND_IN}; --on picks one"))
 
-    shares = time_shares(rows, estimated, is_measured, rows["count"].to_numpy())
-    return RowTimes(estimated, cards, is_measured, shares, notes)
+    shares = time_shares(rows, estimated, is_measured, counts_per_step(rows))
+    return RowTimes(estimated, cards, is_measured, workload.unpriced & ~is_measured, shares, notes)
+
+
+def counts_per_step(rows: pa.Table) -> Array:
+    """Each row's calls in one step of its run. A run that does not know its steps is one."""
+    steps = np.maximum(rows["steps"].fill_null(1).to_numpy(), 1)
+    known = rows["count_per_step"].to_numpy()
+    return np.where(np.isnan(known), rows["count"].to_numpy() / steps, known)
 
 
 def time_shares(rows: pa.Table, estimated_us: Array, is_measured: Array, counts: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapelog.cards import Card
-from shapelog.estimator.calls import Array, Calls, Tensors
+from shapelog.estimator.calls import Array, Calls, Tensors, allow_tf32
 from shapelog.estimator.hardware import (
     Constants,
     as_multiplied,
@@ -118,7 +118,7 @@ def describe(calls: Calls) -> Work:
         blocks=elements / row_length * (row_norm | long_softmax),
         threads=np.where(long_softmax, _LONG_SOFTMAX_THREADS, _ROW_NORM_THREADS),
         flops=calls.number("flops", default=0),
-        dtype=as_multiplied(_product_dtype(operands), calls.allow_tf32(calls.in_family("rnn"))),
+        dtype=as_multiplied(_product_dtype(operands), allow_tf32(calls.rows)),
         input_bytes=first.bytes,
         strided=elementwise & (strided | transposing),
         copies_input=(softmax | row_norm) & ~first.is_contiguous,

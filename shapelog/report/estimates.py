@@ -6,12 +6,15 @@ from typing import Any
 
 from shapelog.diffing import Change, Comparison
 from shapelog.estimates import Estimate
+from shapelog.ops import packet_of
 from shapelog.ops.brief import SHORT_ID, brief, short_op
 from shapelog.signature import Signature
+from shapelog.signature.caveats import Bearing, bearing_on
+from shapelog.store.notes import some_ops
 from shapelog.text import duration, plural, table, wrap
 
 _MOST_FAMILIES = 4
-_NUMBERS = ("batch", "length", "TP", "time", "interval", "GiB", "gain")
+_NUMBERS = ("batch", "length", "TP", "time", "interval", "GiB", "reserved", "gain")
 
 
 def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
@@ -20,12 +23,17 @@ def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
     alike = [name for name in settings if len({row[name] for row in cells}) == 1]
     headers = [name for name in cells[0] if name not in alike and any(row[name] for row in cells)]
     body = [
-        [*(row[name] for name in headers), _split(found)]
+        [*(row[name] for name in headers), _remarks(found)]
         for row, found in zip(cells, estimates, strict=True)
     ]
     shared = ", ".join(f"{name} {cells[0][name]}" for name in alike if cells[0][name])
     legend = [f"in every row: {shared}"] if shared else []
-    legend.append("time: estimated GPU-busy time of the step, not wall time; GiB: peak memory")
+    legend.append("time: estimated GPU-busy time of one step, not wall time")
+    if not all(found.is_whole for found in estimates):
+        legend.append("+?: and an unknown time more, in calls that are unpriced or not in the log")
+    legend.append("GiB: peak memory")
+    if "reserved" in headers:
+        legend.append("reserved: the GiB that torch's allocator held")
     if "gain" in headers:
         legend.append("gain: the estimated speed-up of the whole step")
     return [*table(headers, body, _NUMBERS, elastic=["model", "card"]), *wrap("; ".join(legend))]
@@ -40,18 +48,30 @@ def _estimate_cells(found: Estimate) -> dict[str, Any]:
         "length": found.seq_len,
         "TP": found.tp,
         "card": found.card,
-        "time": duration(found.time_us),
-        "interval": f"{duration(found.low_us)}-{duration(found.high_us)}",
-        "GiB": "?" if found.gpu_peak_bytes is None else f"{found.gpu_peak_bytes / 2**30:.1f}",
+        "time": duration(found.time_us) + ("" if found.is_whole else "+?"),
+        "interval": f"{duration(found.low_us)}-{duration(found.high_us) if found.is_whole else '?'}",
+        "GiB": _gib(found.gpu_peak_bytes) or "?",
+        "reserved": _gib(found.gpu_reserved_bytes),
         "fits": {True: "yes", False: "no", None: "?"}[found.fits],
         "gain": found.speedup and f"{found.speedup:.2f}x",
     }
 
 
-def _split(found: Estimate) -> str:
+def _gib(size: int | None) -> str | None:
+    return None if size is None else f"{size / 2**30:.1f}"
+
+
+def _remarks(found: Estimate) -> str:
+    """The line below a row: its split by family, and what casts doubt on its figures."""
     greatest = list(found.by_family.items())[:_MOST_FAMILIES]
-    text = ", ".join(f"{family} {us / found.time_us:.0%}" for family, us in greatest)
-    return f"{text}; launch-bound" if found.launch_bound else text
+    parts = [", ".join(f"{family} {us / found.time_us:.0%}" for family, us in greatest)]
+    if found.launch_bound:
+        parts.append("launch-bound")
+    if caveats := bearing_on(found.caveats, Bearing.TIME | Bearing.MEMORY):
+        parts.append(f"caveats: {', '.join(caveats)}")
+    if found.unpriced:
+        parts.append(f"unpriced: {some_ops(dict.fromkeys(map(packet_of, found.unpriced)))}")
+    return "; ".join(filter(None, parts))
 
 
 def diff_lines(changes: Sequence[Change]) -> list[Change]:
@@ -74,10 +94,18 @@ def _diff_cells(change: Change) -> list[str]:
             kind, op = "backend", f"{short_op(old.op)} -> {op}"
         elif old.mask != signature.mask:
             kind, was = "mask", f"{old.mask or 'unknown'} -> {signature.mask or 'unknown'}"
+        elif old.id == signature.id:
+            kind, was = "tf32", "off -> on" if change.tf32 else "on -> off"
         else:
             kind, was = "layout", _layout_change(old, signature)
-    calls = f"{old_count:,} -> {change.new_count:,}"
-    return [signature.id[:SHORT_ID], kind, op, brief(signature), calls, _signed(change.net_us), was]
+    calls = f"{_count(old_count)} -> {_count(change.new_count)}"
+    time = "unpriced" if change.is_unpriced else _signed(change.net_us)
+    return [signature.id[:SHORT_ID], kind, op, brief(signature), calls, time, was]
+
+
+def _count(calls: float) -> str:
+    """A call that only some steps make has a fraction."""
+    return f"{calls:,.3f}".rstrip("0").removesuffix(".")
 
 
 def _layout_change(old: Signature, new: Signature) -> str:
@@ -94,13 +122,24 @@ def _signed(us: float) -> str:
 def diff_summary(comparison: Comparison) -> list[str]:
     lines = diff_lines(comparison.changes)
     if not lines:
-        return ["the logs hold the same calls"]
+        if comparison.is_same:
+            return ["the logs hold the same calls"]
+        if not comparison.old.runs:
+            return ["there are no calls to compare"]
+        return ["no logged call differs, but a run ended early, so its later calls may"]
     kinds = Counter("replaced" if change.partner else change.kind for change in lines)
     counted = ", ".join(f"{n:,} {kind.replace('count', 'recounted')}" for kind, n in kinds.items())
-    old_us, new_us = comparison.old.estimated_us, comparison.new.estimated_us
-    cards = sorted(card or "a CPU" for card in comparison.old.cards | comparison.new.cards)
-    growth = f" ({new_us / old_us - 1:+.1%})" if old_us else ""
-    return wrap(
-        f"{plural(len(lines), 'change')}: {counted}; estimated busy time on {' and '.join(cards)}: "
-        f"{duration(old_us)} -> {duration(new_us)}{growth}"
-    )
+    return wrap(f"{plural(len(lines), 'change')}: {counted}; {_total(comparison)}")
+
+
+def _total(comparison: Comparison) -> str:
+    if reason := comparison.why_no_total:
+        return f"there is no total, as {reason}"
+    old, new = comparison.old, comparison.new
+    cards = " and ".join(sorted(card or "a CPU" for card in old.cards | new.cards))
+    subject = f"estimated busy time of one step on {cards}"
+    if old.has_unpriced or new.has_unpriced:  # which are alike on both sides
+        change = _signed(new.estimated_us - old.estimated_us)
+        return f"{subject}: {change}; there is no total, as both logs have unpriced calls"
+    growth = f" ({new.estimated_us / old.estimated_us - 1:+.1%})" if old.estimated_us else ""
+    return f"{subject}: {duration(old.estimated_us)} -> {duration(new.estimated_us)}{growth}"

@@ -1,7 +1,7 @@
 """What `shapelog show` prints: ops, signatures, or one signature."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,19 +22,21 @@ from shapelog.text import duration, percent, quantity, table, width, wrap
 _TEXT_COLUMNS = ("id", "op", "inputs", "dtype", "mask", "models")
 _ROOM_FOR_MODELS = 12
 _MOST_OPS_ROLLED_UP = 6
+_UNPRICED = "+?: unpriced, so only its memory traffic is counted"
 _RUN_HEADERS = {"batch_size": "batch", "seq_len": "length", "tp": "TP", "gpu": "card"}
 
 
 def op_records(selected: Selected, by: str) -> list[dict[str, Any]]:
     """One for each op, the greatest first by `time`, `calls`, `flops` or `bytes`."""
     rows, times = selected.rows, selected.times
-    counts = rows["count"].to_numpy()
+    counts = selected.counts_per_step
     totals = {
         "flops": _exact_products(rows["count"], rows["flops"]),
         "bytes": _exact_products(rows["count"], rows["bytes"]),
         "time_share": pa.array(times.shares, pa.float64()),
         "total_estimated_us": counts * times.estimated_us,
-        "total_measured_us": pc.multiply(rows["measured_us"], counts.astype(float)),
+        "total_measured_us": pc.multiply(rows["measured_us"], counts),
+        "unpriced": pa.array(times.is_unpriced, pa.bool_()),
     }
     named = {name: rows[name] for name in ("op", "family", "id", "model", "count")}
     sums = [(name, "sum") for name in ("count", *totals)]
@@ -44,6 +46,7 @@ def op_records(selected: Selected, by: str) -> list[dict[str, Any]]:
     for op in ops.sort_by("op").to_pylist():
         record = {"op": op["op"], "family": op["family"]}
         record |= {name: op[f"{name}_sum"] for name, _ in sums}
+        record["unpriced"] = bool(record["unpriced"])
         for name in ("flops", "bytes"):
             record[name] = None if record[name] is None else int(record[name])
         record |= {"signatures": op["id_count_distinct"], "models": sorted(op["model_distinct"])}
@@ -63,7 +66,7 @@ def op_table(records: Sequence[dict[str, Any]], selected: Selected) -> list[str]
     rows = [
         [
             record["op"].removeprefix("aten."),
-            percent(record["time_share"]),
+            percent(record["time_share"]) + "+?" * record["unpriced"],
             f"{record['count']:,}",
             quantity(record["flops"]),
             quantity(record["bytes"]),
@@ -73,7 +76,16 @@ def op_table(records: Sequence[dict[str, Any]], selected: Selected) -> list[str]
         for record in records
     ]
     lines = table(headers, rows, right=headers[1:], elastic=["op"])
-    return [*lines, *wrap(f"time: the share {_meaning_of_shares(selected)}")]
+    legend = f"time: the share {_meaning_of_shares(selected)}"
+    if any(record["unpriced"] for record in records):
+        legend += f"; {_UNPRICED}"
+    return [*lines, *wrap(legend)]
+
+
+def unpriced_ids(selected: Selected) -> set[str]:
+    """The signatures whose time is unknown."""
+    is_unpriced = pa.array(selected.times.is_unpriced, pa.bool_())
+    return set(selected.rows["id"].filter(is_unpriced).to_pylist())
 
 
 def _meaning_of_shares(selected: Selected) -> str:
@@ -88,21 +100,23 @@ def intensity(stats: CallStats) -> float | None:
     return stats.flops / stats.bytes if stats.flops and stats.bytes else None
 
 
-def signature_record(stats: CallStats, share: float | None) -> dict[str, Any]:
+def signature_record(
+    stats: CallStats, share: float | None, unpriced: Collection[str]
+) -> dict[str, Any]:
     record = {**stats.facts(), "cumulative_share": share, "intensity": intensity(stats)}
     for name in ("estimated_us", "measured_us", "card", "time_share"):
         record[name] = getattr(stats, name)
-    return stats.with_sizes(record)
+    return stats.with_sizes(record | {"unpriced": record["id"] in unpriced})
 
 
 def signature_table(ranking: Ranking, shown: int, selected: Selected, by: str) -> list[str]:
     """Its first rows. Named sizes get columns if every one of those has the same ones."""
     rows = ranking.first(shown)
     columns = _shared_columns(rows.calls)
-    varying = _varying_sizes(selected)
+    varying, unpriced = _varying_sizes(selected), unpriced_ids(selected)
     cells = [
         _call_cells(stats, sized=columns is not None)
-        | _cost_cells(stats, share, by)
+        | _cost_cells(stats, share, by, stats.signature.id in unpriced)
         | {"models": _models_cell(stats, varying)}
         for stats, share in rows
     ]
@@ -134,6 +148,8 @@ def signature_table(ranking: Ranking, shown: int, selected: Selected, by: str) -
         legend.append("F/B: FLOPs per byte")
     if "time" in headers:
         legend.append("time: of one call, with ~ if estimated")
+        if any(row["time"].endswith("+?") for row in cells):
+            legend.append(_UNPRICED)
         legend.append(f"share: {_meaning_of_shares(selected)}")
     return [*lines, *wrap("; ".join(legend)), *wrap(_roll_up(ranking.calls))]
 
@@ -203,7 +219,9 @@ def _call_cells(stats: CallStats, sized: bool) -> dict[str, Any]:
     }
 
 
-def _cost_cells(stats: CallStats, cumulative_share: float | None, by: str) -> dict[str, Any]:
+def _cost_cells(
+    stats: CallStats, cumulative_share: float | None, by: str, is_unpriced: bool
+) -> dict[str, Any]:
     cumulative = None if cumulative_share is None else f"{cumulative_share:.0%}"
     if by != "time":
         flops_per_byte = intensity(stats)
@@ -211,7 +229,7 @@ def _cost_cells(stats: CallStats, cumulative_share: float | None, by: str) -> di
     if stats.is_timed_by_measurement:
         time = duration(stats.measured_us)
     else:
-        time = f"~{duration(stats.estimated_us)}"
+        time = f"~{duration(stats.estimated_us)}" + "+?" * is_unpriced
     return {"time": time, "share": percent(stats.time_share), "cum": cumulative}
 
 
@@ -220,6 +238,9 @@ def signature_details(stats: CallStats, selected: Selected) -> list[str]:
     rows = selected.rows_of(signature)
     sizes = {name: size for name, size in stats.costs.sizes.items() if size is not None}
     cost = {"FLOPs": stats.flops, "bytes": stats.bytes, "FLOPs per byte": intensity(stats)}
+    workload = selected.workload_of(rows)
+    is_unpriced = workload.unpriced.any()
+    time = f"{duration(stats.estimated_us)} for one call on {stats.card or 'a CPU'}"
     facts = {
         "id": signature.id,
         "op": f"{signature.op} ({stats.family})",
@@ -227,7 +248,7 @@ def signature_details(stats: CallStats, selected: Selected) -> list[str]:
         "device": signature.device,
         "sizes": ", ".join(f"{name}={size}" for name, size in sizes.items()),
         "one call": ", ".join(f"{quantity(n)} {unit}" for unit, n in cost.items() if n is not None),
-        "estimated": f"{duration(stats.estimated_us)} for one call on {stats.card or 'a CPU'}",
+        "estimated": f"unpriced; its memory traffic alone takes {time}" if is_unpriced else time,
         "measured": stats.measured_us and f"{duration(stats.measured_us)} for one call",
         "kernels": ", ".join(pc.list_flatten(rows["kernels"]).unique().drop_null().to_pylist()),
         "calls": f"{stats.count:,}",
@@ -237,7 +258,7 @@ def signature_details(stats: CallStats, selected: Selected) -> list[str]:
         facts[f"tensor {index}"] = _tensor_notes(tensor, signature.device)
     lines = [line for name, text in facts.items() if text for line in wrap(f"{name}: {text}")]
     if stats.card is not None:
-        for reason in selected.workload_of(rows).slow_paths():
+        for reason in workload.slow_paths():
             lines += wrap(f"slow path: {reason}")
     return [*lines, "", *_run_table(rows.to_pylist())]
 

@@ -39,7 +39,7 @@ def pattern_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
     legend = [
         "eager: one call as the model makes it",
         "fused: the least that one kernel could take",
-        "saves: the difference, in all the calls",
+        "saves: the difference, in all the calls of one step",
         f"all are {selected.times.basis}",
     ]
     if alike:

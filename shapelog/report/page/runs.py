@@ -1,48 +1,16 @@
 """The runs that the page lists: those of its rows, and those that failed or were skipped."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from shapelog.errors import ShapeLogError
-from shapelog.names import match_names, split_list
-from shapelog.store.matching import match_models, wanted_sizes
 from shapelog.store.run import OPS_MARK
-from shapelog.store.select import Selected, Selection
-from shapelog.store.status import Status, read_statuses
+from shapelog.store.select import Selected
+from shapelog.store.status import Status
 
 _SHARED = (  # by a run's rows and its status
     *("run", "model", "suite", "mode", "execution", "gpu"),
     *("precision", "batch_size", "seq_len", "tp"),
 )
-
-
-def selected_statuses(selected: Selected, selection: Selection) -> list[Status]:
-    """Those of the runs that pass the filters on runs. No filter on calls can judge a status."""
-    statuses = read_statuses(selected.path) if selected.path.is_dir() else []
-    kept = statuses
-    for column in ("model", "mode", "suite", "gpu", "run"):
-        if (wanted := getattr(selection, "models" if column == "model" else column)) is not None:
-            known = {getattr(status, column) for status in statuses}
-            known.update(selected.rows[column].unique().to_pylist())
-            names = _matches(column, wanted, [name or "none" for name in known])
-            kept = [status for status in kept if (getattr(status, column) or "none") in names]
-    for column in ("batch_size", "seq_len", "tp"):
-        if (wanted := getattr(selection, column)) is not None:
-            sizes = wanted_sizes(column, wanted)
-            kept = [status for status in kept if getattr(status, column) in sizes]
-    return kept
-
-
-def _matches(column: str, wanted: str, known: list[str]) -> set[str]:
-    names: set[str] = set()
-    for pattern in [wanted] if column == "run" else split_list(wanted):
-        with contextlib.suppress(ShapeLogError):  # it may name only runs that have no status
-            if column == "model":
-                names.update(match_models([pattern], known))
-            else:
-                names.update(match_names(column, [pattern], known))
-    return names
 
 
 def pack_runs(selected: Selected, statuses: Sequence[Status]) -> list[dict[str, Any]]:
