@@ -4,10 +4,11 @@ Each op has one plain kernel, in which `variant` switches on a mistake or anothe
 `wrappers.py` has the mistakes that any kernel can make.
 """
 
-from mutants import attention, optimizers, products, rows, wrappers
+from mutants import attention, losses, masked, optimizers, products, rows, wrappers
 from mutants.subject import RIGHT, Mutant
 
 SUBJECTS = (*products.SUBJECTS, *attention.SUBJECTS, *rows.SUBJECTS, *optimizers.SUBJECTS)
+SUBJECTS += (*losses.SUBJECTS, *masked.SUBJECTS)
 MUTANTS = (*(m for subject in SUBJECTS for m in subject.mutants()), *wrappers.mutants(SUBJECTS))
 
 __all__ = ["MUTANTS", "RIGHT", "Mutant"]

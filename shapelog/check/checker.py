@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapelog.check import randomness
+from shapelog.check import losses, randomness
 from shapelog.check.judge import Evidence, Judge, is_wild
-from shapelog.check.kinds import Fills, Kind, harsh_kinds, normal_kind
-from shapelog.check.memory import Arena
+from shapelog.check.kinds import Fills, Kind, harsh_kinds, normal_kind, training_kinds
+from shapelog.check.memory import Arena, with_tensors
 from shapelog.check.outcome import Outcome
+from shapelog.check.results import named_outputs
 from shapelog.check.tolerance import ErrorModel
+from shapelog.errors import first_line
 from shapelog.ops import family_of
-from shapelog.rebuild.call import Call, InvalidInputs, rebuild
+from shapelog.ops.triton import is_launch
+from shapelog.rebuild.call import Call, InvalidInputs, differentiable_inputs, rebuild
+from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.signature import Signature
 
 # How an op, or a rule that makes its inputs, refuses values that are outside its domain.
 _REFUSALS = (InvalidInputs, RuntimeError, ValueError, AssertionError)
+_FEW_ROWS_PASS = "its result is one number, in which a mistake in a few rows would pass too"
 
 
 class Calling(NamedTuple):
@@ -26,11 +31,20 @@ class Calling(NamedTuple):
 
     calls: int = 1
     dropout_off: bool = False  # attention's, so that its result can be compared
+    requires_grad: bool = False  # whether a user's kernel gets inputs that do, as in training
 
-    def call(self, arena: Arena) -> Call:
+    def call(self, arena: Arena, is_users: bool) -> Call:
+        """What to bind a kernel to. It is the arena's own call unless something differs."""
+        call = arena.call
         if self.dropout_off:
-            return Call(arena.call.op, arena.call.arguments | {"dropout_p": 0.0})
-        return arena.call
+            call = Call(call.op, call.arguments | {"dropout_p": 0.0})
+        if self.requires_grad and is_users:
+            masks = [call.arguments.get(name) for name in ("attn_mask", "attn_bias", "mask")]
+            chosen = set(map(id, differentiable_inputs(call))) - set(map(id, masks))
+            call = with_tensors(
+                call, lambda t: t.detach().requires_grad_() if id(t) in chosen else t
+            )
+        return call
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,7 @@ class Checker:
         self.arena = Arena(self._normal_values())
         self._is_unused = True  # whether the arena still holds the values that it started with
         self._is_wild_anyway = False  # as a mask of -inf makes a result, on any input
+        self._gaps: list[str] = []  # what no kernel's check can show
         self.timed_step, steps = self._plan()
         self._steps = iter(steps)
         self.step = self.timed_step
@@ -72,28 +87,32 @@ class Checker:
     def _plan(self) -> tuple[Step, list[Step]]:
         signature, normal, once = self.signature, self._normal, Calling()
         # An op of integers gets a second set of values, in case a kernel keeps its first result.
-        others = harsh_kinds(signature, self.arena.call) or [normal]
-        if not randomness.is_random(signature, self.arena.call):
-            return Step(normal, once), [Step(kind, once) for kind in (normal, *others)]
-        calls = randomness.calls_needed(signature)
-        timed = Step(normal, Calling(calls))
-        first = Step(normal, Calling(max(calls, 2)))  # to see whether its draws repeat
-        if family_of(signature.op) == "sdpa":
-            steady = Calling(dropout_off=True)
-            return timed, [first, *(Step(kind, steady) for kind in (normal, *others))]
-        if signature.op in randomness.DROPOUTS:
-            return timed, [first, *(Step(kind, once) for kind in others)]
-        return timed, [first]
+        others = training_kinds(signature) + harsh_kinds(signature, self.arena.call) or [normal]
+        timed = first = Step(normal, once)
+        later = [Step(kind, once) for kind in others]
+        if randomness.is_random(signature, self.arena.call):
+            calls = randomness.calls_needed(signature)
+            timed = Step(normal, Calling(calls))
+            first = Step(normal, Calling(max(calls, 2)))  # to see whether its draws repeat
+            if family_of(signature.op) == "sdpa":
+                later = [Step(kind, Calling(dropout_off=True)) for kind in (normal, *others)]
+            elif signature.op not in randomness.DROPOUTS:
+                later = []
+        # A pattern's inputs require gradients at every call, if the model's did.
+        is_tracked = signature.in_training and signature.pattern is None
+        if is_tracked and not is_launch(signature.op) and differentiable_inputs(self.arena.call):
+            later.append(Step(normal, timed.calling._replace(requires_grad=True)))
+        return timed, [first, *later]
 
     def _next_seed(self) -> int:
         self._draws += 1
         return zlib.crc32(f"{self._seed} {self._draws}".encode())
 
-    def _draw(self, signature: Signature, fills: Fills) -> Call:
-        return rebuild(signature, self._device, self._next_seed(), fills=fills)
+    def _draw(self, signature: Signature, kind: Kind, fills: Fills) -> Call:
+        return rebuild(signature, self._device, self._next_seed(), fills=fills, alter=kind.alter)
 
     def _normal_values(self) -> Call:
-        return self._draw(self.signature, self._normal.strengths[0])
+        return self._draw(self.signature, self._normal, self._normal.strengths[0])
 
     def rest(self) -> None:
         """Leave normal values in the arena, with nothing to judge on them."""
@@ -118,14 +137,17 @@ class Checker:
         for fills in step.kind.strengths:
             try:
                 if not self._is_unused:
-                    self.arena.load(self._draw(signature, fills))
+                    self.arena.load(self._draw(signature, step.kind, fills))
                 self._is_unused = False
                 expected = [outcome.values for outcome in self._baseline.observe(step.calling)]
             except _REFUSALS as error:
-                if step.kind.is_normal or isinstance(error, torch.OutOfMemoryError):
+                if step.kind.is_normal or is_out_of_memory(error):
                     raise
+                if step.kind.alter:  # these values are in every such op's domain
+                    self._gaps.append(f"{step.kind.name} inputs gave an error: {first_line(error)}")
                 continue
-            overflows = any(map(is_wild, expected[0].values()))
+            results = expected[0].values()
+            overflows = any(map(_has_nan_or_inf if step.kind.alter else is_wild, results))
             if step.kind.is_normal:
                 self._is_wild_anyway = overflows
             if not overflows or self._is_wild_anyway:
@@ -135,16 +157,32 @@ class Checker:
                     self.arena.values,
                     expected,
                     self._model,
-                    step.kind.is_normal,
+                    not step.kind.is_harsh,
                     self._baseline.evaluate,
                     self._baseline.is_torchs,
                 )
+                if step.kind.isolates_rows and not self._shows_few_rows():
+                    self._gaps.append(_FEW_ROWS_PASS)
                 return True
+        if step.kind.isolates_rows:
+            self._gaps.append(_FEW_ROWS_PASS)
         return False
+
+    def _shows_few_rows(self) -> bool:
+        """Whether the baseline itself is refused when it is given a few wrong targets."""
+        call = losses.with_few_wrong_targets(self.arena.values)
+        if call is None:
+            return False
+        outputs = named_outputs(self.signature, call, self._baseline.evaluate(call))
+        return self._judge.stands_out(outputs)
 
     def wrong_values(self, outcomes: list[Outcome], evidence: Evidence) -> str | None:
         """How a kernel's results in the current step are wrong, if they are."""
+        for gap in self._gaps:
+            evidence.note_gap(gap)
         fault = self._judge.fault([outcome.values for outcome in outcomes], evidence)
+        if fault and self.step.calling.requires_grad:
+            return f"on inputs that require gradients, {fault}"
         if fault and not self.step.kind.is_normal:
             return f"on {self.step.kind.name} inputs, {fault}"
         return fault
@@ -152,3 +190,10 @@ class Checker:
     def baseline_repeats(self) -> bool:
         """Whether it agrees with itself in the current step. Racing writes to one place do not."""
         return not self.wrong_values(self._baseline.observe(self.step.calling), Evidence())
+
+
+def _has_nan_or_inf(value: Any) -> bool:
+    """-inf does not count, as it is the logarithm of a masked probability."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
+        return False
+    return not float(value.max()) < torch.inf

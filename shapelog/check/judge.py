@@ -103,6 +103,13 @@ class Judge:
             return self._attention_dropout_fault(expected[0], calls, evidence)
         return self._distribution_fault(expected, calls, evidence)
 
+    def stands_out(self, outputs: Values) -> bool:
+        """Whether the first of these outputs is too far from the baseline's."""
+        name = output_name(0)
+        if name not in outputs:
+            return True
+        return bool(self._target(name, self.expected[0][name]).excess(outputs[name].detach()))
+
     def _form_fault(self, expected: Values, found: Values, evidence: Evidence) -> str | None:
         statistics = results.statistics(self.signature)
         logged = results.logged_outputs(self.signature)

@@ -1,10 +1,16 @@
 """The kinds of input on which a kernel is tried."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
+
+from shapelog.check import losses, masking
 from shapelog.ops import count_flops, family_of
+from shapelog.ops.members import OpSet
 from shapelog.rebuild.call import Call
+from shapelog.rebuild.inputs import Draft
 from shapelog.rebuild.tensors import Fill
 from shapelog.signature import Signature, TensorSpec, tensors_in
 from shapelog.torch_private import parameters
@@ -12,6 +18,7 @@ from shapelog.torch_private import parameters
 # Drawing numbers would be most of a check's cost, so they repeat sooner than usual. A prime.
 _PLAIN = Fill(block=65_521)
 _MASKS = ("attn_mask", "attn_bias", "mask")
+_EMBEDDING_GRADIENT = OpSet("embedding_dense_backward")
 _TINY = 2.0**-28  # below the epsilons of norms and optimizers; its fourth power fits in fp32
 _TINY_IN_FP16 = 2.0**-6  # its square is still a normal number
 _LARGE = 64.0  # `exp` overflows at 89
@@ -24,17 +31,57 @@ Fills = dict[str, Fill]
 
 @dataclass(frozen=True)
 class Kind:
+    """One way to draw a call's inputs."""
+
     name: str  # as in "on tiny inputs"
     # From the harshest down. The first on which the baseline stays finite is used.
     strengths: tuple[Fills, ...]
     is_normal: bool = False
+    alter: Callable[[Draft], None] | None = None  # what is changed in the values that were drawn
+    isolates_rows: bool = False  # whether a mean is meant to show a mistake in a few rows
+
+    @property
+    def is_harsh(self) -> bool:
+        """Whether its values are far from normal in size, so that roundings weigh more."""
+        return not self.is_normal and self.alter is None
 
 
 def normal_kind(signature: Signature) -> Kind:
     return Kind("normal", (dict.fromkeys(_operands(signature), _PLAIN),), is_normal=True)
 
 
+def training_kinds(signature: Signature) -> list[Kind]:
+    """What real batches hold and noise does not: ignored labels, sure predictions and -inf."""
+    if not all(spec.numel for spec in signature.input_tensors[:1]):
+        return []
+    plain, arguments, kinds = normal_kind(signature).strengths, signature.arguments, []
+    if losses.is_reduced(signature):
+        alter = losses.predict_nearly_all
+        kinds.append(Kind("well predicted", plain, alter=alter, isolates_rows=True))
+    if signature.op in losses.WITH_IGNORED and arguments["target"].dtype == "i64":
+        kinds.append(Kind("partly ignored", plain, alter=losses.ignore_labels))
+        if losses.is_reduced(signature) and arguments.get("label_smoothing"):
+            kinds.append(Kind("mostly ignored", plain, alter=losses.ignore_most_labels))
+        if losses.reduction_of(arguments) == "sum":  # their mean is NaN
+            kinds.append(Kind("wholly ignored", plain, alter=losses.ignore_all_labels))
+    if signature.op in _EMBEDDING_GRADIENT and arguments["padding_idx"] >= 0:
+        kinds.append(Kind("partly ignored", plain, alter=_pad_indices))
+    if alter_scores := masking.alteration(signature):
+        kinds.append(Kind("masked", plain, alter=alter_scores))
+    if signature.op in losses.LINEAR and (cap := arguments.get("softcap")):
+        # Normal logits are too small for a cap to matter, and large ones all reach it.
+        kinds.append(Kind("nearly capped", (plain[0] | {"x": replace(_PLAIN, scale=cap / 3)},)))
+    return kinds
+
+
+def _pad_indices(draft: Draft) -> None:
+    indices = draft["indices"]
+    is_padding = torch.rand(indices.shape, device=indices.device) < 1 / 3
+    draft["indices"] = indices.masked_fill(is_padding, draft["padding_idx"])
+
+
 def harsh_kinds(signature: Signature, call: Call) -> list[Kind]:
+    """Values that are tiny, large or far from zero."""
     operands = _operands(signature)
     if not operands:
         return []

@@ -1,7 +1,7 @@
 """A whole call from its signature."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from shapelog.errors import ShapeLogError, first_line
 from shapelog.limits import MAX_TENSOR_BYTES
 from shapelog.ops.triton import is_launch
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
+from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.inputs import Draft, rules_for
 from shapelog.rebuild.patterns import PatternOp
 from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
@@ -59,9 +60,11 @@ def rebuild(
     requires_grad: bool = False,
     fills: Mapping[str, Fill] | None = None,
     floats_on_meta: bool = False,
+    alter: Callable[[Draft], None] | None = None,
 ) -> Call:
     """`fills` says how to draw the floats of some arguments, before rules make them valid.
 
+    `alter` may then change them, before a backward op's saved tensors are derived from them.
     With `floats_on_meta`, only the integers get memory, and the call cannot be run.
     """
     op, fills = op_of(signature), fills or {}
@@ -77,21 +80,28 @@ def rebuild(
             arguments = _Builder(signature, place, floats_on_meta).arguments(fills)
             if place.type != "meta" or signature.host_side:
                 draft = Draft(signature, arguments, fills)
-                for make_valid in rules_for(str(op)):
+                for make_valid in rules_for(str(op), alter):
                     make_valid(draft)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, IndexError) as error:  # how torch refuses sizes and dimensions
+            if is_out_of_memory(error):
+                raise
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise InvalidInputs(f"cannot make inputs for {signature.op} ({cause})") from error
     call = Call(op, arguments)
-    if requires_grad:
-        written = set(map(id, call.written()))
-        wanted = [value for k, value in arguments.items() if not k.startswith(_NOT_DIFFERENTIABLE)]
-        for tensor in leaves(Tensor, wanted):
-            if (tensor.is_floating_point() or tensor.is_complex()) and id(tensor) not in written:
-                tensor.requires_grad_()
+    for tensor in differentiable_inputs(call) if requires_grad else ():
+        tensor.requires_grad_()
     return call
+
+
+def differentiable_inputs(call: Call) -> list[Tensor]:
+    """Those that may require gradients."""
+    written = set(map(id, call.written()))
+    wanted = [v for name, v in call.arguments.items() if not name.startswith(_NOT_DIFFERENTIABLE)]
+    return [
+        tensor
+        for tensor in leaves(Tensor, wanted)
+        if (tensor.is_floating_point() or tensor.is_complex()) and id(tensor) not in written
+    ]
 
 
 def _check(signature: Signature, op: torch_private.Op) -> None:

@@ -1,5 +1,7 @@
 """What one device can run of the calls that another recorded."""
 
+import torch
+
 from shapelog import torch_private
 
 _ANY_DEVICE = (
@@ -14,3 +16,9 @@ def lacks_kernel(op: torch_private.Op, device: str) -> bool:
         return not op.runs_on(device)
     keys = (device.upper(), f"Sparse{device.upper()}", *_ANY_DEVICE)
     return not any(torch_private.has_kernel(op, key) for key in keys)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On any device. The CPU's allocator raises a plain RuntimeError."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "DefaultCPUAllocator" in str(error)

@@ -125,6 +125,7 @@ def from_forward(draft: Draft, op: Any, results: str, **given: Any) -> None:
 
 Rule = TypeVar("Rule", bound=Callable[[Draft], None])
 _RULES: list[tuple[Callable[[str], bool], Callable[[Draft], None]]] = []
+_SAVED_RULES: list[tuple[Callable[[str], bool], Callable[[Draft], None]]] = []
 _USER_RULES: list[tuple[Callable[[str], bool], Callable[[Draft], None]]] = []
 
 
@@ -166,19 +167,28 @@ def input_rule(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def rule(patterns: str) -> Callable[[Rule], Rule]:
-    """For our own rules: globs over op names, which cover in-place and `_foreach_` forms too."""
+def rule(patterns: str, saved: bool = False) -> Callable[[Rule], Rule]:
+    """For our own rules: globs over op names, which cover in-place and `_foreach_` forms too.
 
+    A `saved` rule derives what a forward op saved from the other inputs, so it runs after the rest.
+    """
     prefixes = ("", "_foreach_", "torchvision::")
     names = [prefix + name for name in patterns.split() if "::" not in name for prefix in prefixes]
     ops = OpSet(" ".join([*names, *(name for name in patterns.split() if "::" in name)]))
 
     def register(function: Rule) -> Rule:
-        _RULES.append((ops.__contains__, function))
+        (_SAVED_RULES if saved else _RULES).append((ops.__contains__, function))
         return function
 
     return register
 
 
-def rules_for(op: str) -> list[Callable[[Draft], None]]:
-    return [function for matches, function in (*_RULES, *_USER_RULES) if matches(op)]
+def rules_for(
+    op: str, alter: Callable[[Draft], None] | None = None
+) -> list[Callable[[Draft], None]]:
+    """In the order that they run. `alter` changes inputs that are already valid."""
+    first, last = (
+        [function for matches, function in rules if matches(op)]
+        for rules in (_RULES, _SAVED_RULES + _USER_RULES)
+    )
+    return [*first, *([alter] if alter else []), *last]

@@ -1,6 +1,7 @@
 """The structure of the tensors on whose values a kernel's work depends: masks and group offsets."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,22 +52,25 @@ def mask_structure(mask: Tensor) -> Mask | None:
     seeing = counts > 0
     if not seeing.any() or not torch.equal((end - first)[seeing], counts[seeing]):
         return None
-    fit = _fit_band(first, end, seeing, keys)
     # Some libraries let a padded query, which would see nothing, see everything.
-    fit = fit or _fit_band(first, end, seeing & (counts < keys), keys, unmasked=counts == keys)
-    if fit is None:
-        return None
-    if values.dtype == torch.bool:
-        return Mask(*fit)
+    readings = (seeing, None), (seeing & (counts < keys), counts == keys)
+    fits = (
+        _fit_band(first, end, fitted, keys, unmasked, is_packed)
+        for is_packed in ((False, True) if first.size(1) == keys else (False,))
+        for fitted, unmasked in readings
+    )
+    fit = next(filter(None, fits), None)
+    if fit is None or values.dtype == torch.bool:
+        return fit
     biased = bool((values.ne(0) & visible).any())
     is_finite = not visible.all() and not values.isneginf().any()
-    return Mask(*fit, biased=biased, finite=bool(is_finite))
+    return replace(fit, biased=biased, finite=bool(is_finite))
 
 
 def _fit_band(
-    first: Tensor, end: Tensor, fitted: Tensor, keys: int, unmasked: Tensor | None = None
-) -> tuple[int | None, int | None, tuple[tuple[int, int], ...] | None] | None:
-    """The diagonals and spans that give each `fitted` query, of [batch, q], its first and end."""
+    first: Tensor, end: Tensor, fitted: Tensor, keys: int, unmasked: Tensor | None, is_packed: bool
+) -> Mask | None:
+    """The mask that gives each `fitted` query, of [batch, q], its first key and its end."""
     if not fitted.any():
         return None
     queries = torch.arange(first.size(1))
@@ -76,22 +80,46 @@ def _fit_band(
     if unmasked is not None:  # the last query of an unpadded causal sequence also sees every key
         whole = (unmasked & (queries + highest >= keys - 1)).any(1, keepdim=True)
         starts, ends = starts.masked_fill(whole, 0), ends.masked_fill(whole, keys)
+    spans = tuple(zip(starts.flatten().tolist(), ends.flatten().tolist(), strict=True))
+    documents = None
+    if is_packed:
+        opens = _opens_document(first, end, fitted)
+        edges = (row.nonzero().flatten() for row in opens)
+        documents = tuple(tuple(at.diff(append=torch.tensor([keys])).tolist()) for at in edges)
+        starts = torch.maximum(starts, queries.where(opens, 0).cummax(1).values)
+        later_starts = queries.where(opens, keys).roll(-1, 1)
+        later_starts[:, -1] = keys
+        ends = torch.minimum(ends, _least_from_here(later_starts))
     fits_first = torch.maximum(starts, queries + lowest) == first
     fits_end = torch.minimum(ends, queries + highest + 1) == end
     if not (fits_first & fits_end)[fitted].all():
         return None
-    spans = tuple(zip(starts.flatten().tolist(), ends.flatten().tolist(), strict=True))
     has_lowest, has_highest = (first != starts)[fitted].any(), (end != ends)[fitted].any()
     # Keys that the band alone hides from every query are no padding.
     reach = (
         max(lowest, 0) if has_lowest else 0,
         min(len(queries) + highest, keys) if has_highest else keys,
     )
-    return (
+    return Mask(
         lowest if has_lowest else None,
         highest if has_highest else None,
         None if set(spans) == {reach} else spans,
+        documents=documents,
     )
+
+
+def _opens_document(first: Tensor, end: Tensor, fitted: Tensor) -> Tensor:
+    """Whether no query looks across the edge just before each position, from either side."""
+    positions = torch.arange(first.size(1))
+    reach_back = _least_from_here(first.masked_fill(~fitted, len(positions)))
+    reach_ahead = end.masked_fill(~fitted, 0).cummax(1).values.roll(1, 1)
+    opens = fitted & (reach_back == positions) & (reach_ahead <= positions)
+    opens[:, 0] = True
+    return opens
+
+
+def _least_from_here(values: Tensor) -> Tensor:
+    return values.flip(1).cummin(1).values.flip(1)
 
 
 def group_sizes(offsets: Tensor, peek: Peek) -> tuple[int, ...] | None:

@@ -23,6 +23,7 @@ class Signature:
     any_floats: bool = False  # floats do not count towards the id: an optimizer's change each step
     host_side: bool = False  # a CPU call of a run on a GPU; known from the run, so not stored
     pattern: Pattern | None = None  # if `op` is a fused pattern
+    in_training: bool = False  # a forward call of a run that has a backward pass; not stored either
 
     @cached_property
     def id(self) -> str:

@@ -55,6 +55,8 @@ def _encode_tensor(spec: TensorSpec) -> dict[str, Any]:
         fields["sparsity"] = spec.sparsity
     if spec.mask is not None:
         fields["mask"] = dataclasses.asdict(spec.mask)
+        if spec.mask.documents is None:
+            del fields["mask"]["documents"]
     if spec.groups is not None:
         fields["groups"] = spec.groups
     return fields
@@ -122,8 +124,11 @@ def _decode_tensor(fields: dict[str, Any]) -> TensorSpec:
 
 def _decode_mask(fields: dict[str, Any]) -> Mask:
     spans = fields.get("spans") and tuple((start, end) for start, end in fields["spans"])
-    mask = Mask(**{**fields, "spans": spans or None})
+    documents = tuple(map(tuple, fields.get("documents") or ()))
+    mask = Mask(**{**fields, "spans": spans or None, "documents": documents or None})
     numbers = [mask.lowest or 0, mask.highest or 0, *(n for span in spans or () for n in span)]
     if not all(type(n) is int and abs(n) < 2**62 for n in numbers):
         raise ValueError("a mask's diagonals and spans must be whole numbers")
+    if not all(type(n) is int and 0 < n < 2**62 for lengths in documents for n in lengths):
+        raise ValueError("the lengths of a mask's documents must be positive whole numbers")
     return mask

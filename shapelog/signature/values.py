@@ -69,7 +69,8 @@ class Summary:
 class Mask:
     """Which keys an attention mask lets each query see.
 
-    Query `i` sees key `j` if `lowest <= j - i <= highest`, and `j` is in its sequence's span.
+    Query `i` sees key `j` if `lowest <= j - i <= highest`, `j` is in its sequence's span, and
+    both lie in one document.
     """
 
     lowest: int | None = None
@@ -77,6 +78,13 @@ class Mask:
     spans: tuple[tuple[int, int], ...] | None = None  # each sequence's first key, and its end
     biased: bool = False  # whether it adds anything to the scores that it lets through
     finite: bool = False  # whether it hides a score with a large number instead of -inf
+    # If documents are packed end to end: their lengths, for each sequence.
+    documents: tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether it hides any key."""
+        return (self.lowest, self.highest, self.spans, self.documents) != (None,) * 4
 
     @property
     def window(self) -> int | None:
@@ -85,7 +93,7 @@ class Mask:
         return self.highest - self.lowest + 1
 
     def __str__(self) -> str:
-        """Its kind, without the lengths of padding, which change with every batch."""
+        """Its kind, without the lengths of padding and documents, which change with every batch."""
         words = []
         if self.highest is not None:
             words.append(f"causal{self.highest:+}" if self.highest else "causal")
@@ -93,6 +101,8 @@ class Mask:
             words.append(f"window {self.window}")
         elif self.lowest is not None:
             words.append(f"from {self.lowest:+}")
+        if self.documents is not None:
+            words.append("packed")
         if self.spans is not None:
             words.append("padded")
         if self.biased:

@@ -1,6 +1,6 @@
 """What each kind of op needs of its inputs, beyond their layout and summaries."""
 
-# Rules run in this order, and `saved` runs forward ops on what the others have made.
+# Rules run in this order, but those of `saved` come last.
 from shapelog.rebuild.rules import (
     domains,
     groups,

@@ -11,7 +11,6 @@ def _class_targets(draft: Draft) -> None:
     classes = torch.atleast_1d(scores).size(1 if scores.dim() > 1 else 0)
     spread(draft, draft["target"], classes, also=draft.get("ignore_index", -1))
     change(draft, "weight", positive)
-    change(draft, "total_weight", lambda total: torch.full_like(total, draft["target"].numel()))
 
 
 @rule("multilabel_margin_loss*")

@@ -1,5 +1,7 @@
 """What a backward op expects its forward op to have saved. We run that op to get it."""
 
+import functools
+
 import torch
 
 from shapelog.ops import bare_name
@@ -8,18 +10,19 @@ from shapelog.rebuild.resolve import resolve_op
 from shapelog.torch_private import OpOverload
 
 aten = torch.ops.aten
+saved_rule = functools.partial(rule, saved=True)
 
 
 def _forward_of(draft: Draft) -> OpOverload:
     return resolve_op(f"aten.{bare_name(draft.signature.op).removesuffix('_backward')}.default")
 
 
-@rule("max_pool?d_with_indices_backward")
+@saved_rule("max_pool?d_with_indices_backward")
 def _pooling_indices(draft: Draft) -> None:
     from_forward(draft, _forward_of(draft), "_ indices")
 
 
-@rule("adaptive_max_pool?d_backward fractional_max_pool?d_backward")
+@saved_rule("adaptive_max_pool?d_backward fractional_max_pool?d_backward")
 def _adaptive_pooling_indices(draft: Draft) -> None:
     dims = 3 if "3d" in draft.signature.op else 2
     source = draft["self"]
@@ -29,22 +32,22 @@ def _adaptive_pooling_indices(draft: Draft) -> None:
     from_forward(draft, _forward_of(draft), "_ indices", output_size=size, random_samples=samples)
 
 
-@rule("native_layer_norm_backward")
+@saved_rule("native_layer_norm_backward")
 def _layer_statistics(draft: Draft) -> None:
     from_forward(draft, _forward_of(draft), "_ mean rstd", eps=1e-5)
 
 
-@rule("native_group_norm_backward")
+@saved_rule("native_group_norm_backward")
 def _group_statistics(draft: Draft) -> None:
     from_forward(draft, _forward_of(draft), "_ mean rstd", bias=None, eps=1e-5)
 
 
-@rule("_fused_rms_norm_backward")
+@saved_rule("_fused_rms_norm_backward")
 def _rms_statistics(draft: Draft) -> None:
     change(draft, "rstd", lambda values: values.abs() / 8 + 1)
 
 
-@rule("native_batch_norm_backward")
+@saved_rule("native_batch_norm_backward")
 def _batch_statistics(draft: Draft) -> None:
     saved = draft["save_mean"]
     if saved is not None and saved.numel() and draft["input"].numel() > saved.numel():
@@ -52,25 +55,32 @@ def _batch_statistics(draft: Draft) -> None:
         from_forward(draft, _forward_of(draft), "_ save_mean save_invstd", training=True, **fixed)
 
 
-@rule("cudnn_batch_norm_backward")
+@saved_rule("cudnn_batch_norm_backward")
 def _cudnn_batch_statistics(draft: Draft) -> None:
     fixed = {"running_mean": None, "running_var": None, "exponential_average_factor": 0.0}
     saved = "_ save_mean save_var reserveSpace"
     from_forward(draft, _forward_of(draft), saved, bias=draft["weight"], training=True, **fixed)
 
 
-@rule("_softmax_backward_data _log_softmax_backward_data")
+@saved_rule("_softmax_backward_data _log_softmax_backward_data")
 def _softmax_output(draft: Draft) -> None:
     normalise = torch.log_softmax if "log" in draft.signature.op else torch.softmax
     change(draft, "output", lambda scores: normalise(scores, draft["dim"]))
 
 
-@rule("sigmoid_backward tanh_backward")
+@saved_rule("nll_loss_backward nll_loss2d_backward")
+def _total_weight(draft: Draft) -> None:
+    target, weight = draft["target"].long(), draft["weight"]
+    counted = target[target != draft["ignore_index"]]
+    draft["total_weight"] = torch.tensor(len(counted)) if weight is None else weight[counted].sum()
+
+
+@saved_rule("sigmoid_backward tanh_backward")
 def _activation_output(draft: Draft) -> None:
     change(draft, "output", torch.tanh if "tanh" in draft.signature.op else probability)
 
 
-@rule("_scaled_dot_product_*_backward")
+@saved_rule("_scaled_dot_product_*_backward")
 def _attention_statistics(draft: Draft) -> None:
     forward = _forward_of(draft)
     if draft["query"].is_cpu and "cpu" not in draft.signature.op:  # a GPU's call, moved here
@@ -86,7 +96,7 @@ def _attention_statistics(draft: Draft) -> None:
     from_forward(draft, forward, saved, compute_log_sumexp=True)
 
 
-@rule("_flash_attention_backward _efficient_attention_backward _cudnn_attention_backward")
+@saved_rule("_flash_attention_backward _efficient_attention_backward _cudnn_attention_backward")
 def _inner_attention_statistics(draft: Draft) -> None:
     kernel = draft.signature.op.split("_")[1]
     saved = {
@@ -98,14 +108,14 @@ def _inner_attention_statistics(draft: Draft) -> None:
     from_forward(draft, forward, saved[kernel], compute_log_sumexp=True, return_debug_mask=False)
 
 
-@rule("_ctc_loss_backward")
+@saved_rule("_ctc_loss_backward")
 def _ctc_alphas(draft: Draft) -> None:
     as_tensors = isinstance(draft["input_lengths"], torch.Tensor)
     forward = aten._ctc_loss.Tensor if as_tensors else aten._ctc_loss.default
     from_forward(draft, forward, "neg_log_likelihood log_alpha")
 
 
-@rule("_cudnn_rnn _cudnn_rnn_backward")
+@saved_rule("_cudnn_rnn _cudnn_rnn_backward")
 def _cudnn_recurrent_state(draft: Draft) -> None:
     if not draft["input"].is_cuda:
         return
@@ -118,7 +128,7 @@ def _cudnn_recurrent_state(draft: Draft) -> None:
         from_forward(draft, aten._cudnn_rnn.default, "output _ _ reserve")
 
 
-@rule("mkldnn_rnn_layer_backward")
+@saved_rule("mkldnn_rnn_layer_backward")
 def _onednn_workspace(draft: Draft) -> None:
     weights = {f"weight{index}": draft[f"weight{index + 1}"] for index in range(4)}
     from_forward(

@@ -113,14 +113,26 @@ class Case:
         self.first_seconds.setdefault(index, time.perf_counter() - start)
         return result
 
+    def _call_in_training(self, index: int, kernel: Kernel) -> Any:
+        try:
+            return self.call(index, kernel)
+        except RuntimeError:
+            # Autograd refuses `out=` and `numpy()`. A model runs such a kernel inside an
+            # `autograd.Function`, where its inputs still require gradients but nothing is traced.
+            self.arena.restore()
+            with torch.no_grad():
+                return self.call(index, kernel)
+
     def observe(self, index: int) -> list[Outcome]:
         """Call a kernel on the current values, outside any timer."""
-        if self.calling.dropout_off:
-            kernel = self._implementation(index).bind(self.calling.call(self.arena), self.device)
-        else:
-            kernel = self.kernel(index)
         is_users, outcomes = self._impls[index].traits.is_users, []
-        run = functools.partial(self.call, index, kernel)
+        call = self.calling.call(self.arena, is_users)
+        if call is self.arena.call:
+            kernel = self.kernel(index)
+        else:
+            kernel = self._implementation(index).bind(call, self.device)
+        make_call = self._call_in_training if self.calling.requires_grad else self.call
+        run = functools.partial(make_call, index, kernel)
         with kernel.context():
             for _ in range(self.calling.calls):
                 watches = is_users and index not in self.first_seconds
