@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,14 @@ import pyarrow.compute as pc
 
 from shapelog.errors import ShapeLogError
 from shapelog.estimator.calls import Array
+from shapelog.ops.fused import FUSED, is_backward
 from shapelog.store.derive import parse_call
 from shapelog.store.read import read_patterns
 from shapelog.store.select import Selected
 from shapelog.text import plural
+
+if TYPE_CHECKING:
+    from shapelog.replay.results import Result
 
 
 def parse_speedups(texts: Iterable[str]) -> dict[str, float]:
@@ -93,29 +98,48 @@ def _asked_for(
 
 
 def _measured(selected: Selected, path: Path) -> tuple[Array, list[str]]:
-    from shapelog.replay.files import read_results
-    from shapelog.replay.outcomes import Status
+    from shapelog.replay.credit import read_credit
 
-    saved = read_results(path)
-    candidates = [result for result in saved.results if result.position > 0]
-    compared = [result for result in candidates if result.speedup and result.status is Status.OK]
-    if not compared:
-        raise ShapeLogError(f"{path} holds no speed-up; replay with --impl, and save with --out")
-    first = min(compared, key=lambda result: result.position)
-    applied = [result for result in compared if result.position == first.position]
-
-    by_key = {result.key: result.speedup for result in applied}
+    credit = read_credit(path)
+    by_key = {result.key: result for result in credit.results}
     calls = selected.keys()
     # An older file names no masks.
     found = [by_key.get((key, mask)) or by_key.get((key, None)) for key, mask in calls]
-    matched = {call for call, speedup in zip(calls, found, strict=True) if speedup}
-    device = saved.environment.get("device_name") or "an unknown device"
-    notes = [
-        f"applied the speed-ups of {first.impl}, as measured on {device}, to "
-        f"{plural(len(matched), 'signature')}; all other calls keep their time"
-    ]
-    if others := sorted({result.impl for result in compared if result.position != first.position}):
-        notes.append(f"left out {', '.join(others)}; replay each alone to see its gain")
-    if wrong := sum(r.position == first.position and r.status is Status.WRONG for r in candidates):
-        notes.append(f"warning: {first.impl} was wrong on {plural(wrong, 'signature')}")
-    return np.array([speedup or 1 for speedup in found], float), notes
+    times = np.array([1 / (result and result.speedup or 1) for result in found], float)
+    _add_forward_passes(selected, found, times)
+    matched = {call for call, result in zip(calls, found, strict=True) if result}
+    applied = (
+        f"applied the speed-ups of {credit.results[0].impl}, as measured on {credit.device_name}, "
+        f"to {plural(len(matched), 'signature')}; all other calls keep their time"
+    )
+    return 1 / times, [applied, *credit.notes]
+
+
+def _add_forward_passes(selected: Selected, found: Sequence["Result | None"], times: Array) -> None:
+    """A speed-up of both passes also goes to one forward call for each backward one.
+
+    `times` has each row's new time as a share of its old one, and is changed in place.
+    """
+    from shapelog.replay.passes import training_id
+
+    rows = selected.rows
+    runs, counts = rows["run"].to_pylist(), rows["count"].to_pylist()
+    calls: Counter[tuple[str, str | None]] = Counter()  # by run and training id
+    spent: dict[tuple[str, str | None], float] = defaultdict(float)
+    for place, result in enumerate(found):
+        if result and result.with_forward and result.training_id:
+            calls[runs[place], result.training_id] += counts[place]
+            spent[runs[place], result.training_id] += counts[place] * times[place]
+    if not calls:
+        return
+    spare = calls.copy()
+    may_train = pc.is_in(rows["family"], pa.array(["sdpa", FUSED.name]))
+    for place in np.flatnonzero(may_train.to_numpy()).tolist():
+        op, args = rows["op"][place].as_py(), rows["args"][place].as_py()
+        signature = parse_call(selected.path, op, args, None).signature
+        if "backward" in op or is_backward(signature):
+            continue
+        key = runs[place], training_id(signature)
+        if taken := min(spare[key], counts[place]):
+            spare[key] -= taken
+            times[place] += taken / counts[place] * (spent[key] / calls[key] - times[place])

@@ -9,12 +9,12 @@ import pyarrow as pa
 from shapelog.ops import family_of
 from shapelog.replay.files import Saved
 from shapelog.replay.outcomes import Status
-from shapelog.replay.results import Result
+from shapelog.replay.results import Result, stop_text
 from shapelog.report.page.calls import main_dtypes
 
 _FIELDS = """id mask op signature shape count models model_counts impl position status reason
     median_us speedup speedup_low speedup_high verdict tflops gb_per_s peak_share checked check_note
-    overhead_bound drift throttle_reasons timer launch_us traceback output"""
+    overhead_bound drift throttle_reasons timer launch_us traceback output with_forward training_id"""
 _ENVIRONMENT = ("device", "device_name", "torch", "threads")
 # The environment's values that differ from a replay's defaults, and the flags that ask for them.
 _SWITCHES = (
@@ -39,6 +39,7 @@ def pack_results(saved: Saved) -> dict[str, Any]:
         flags.append("--check-only")
     return {
         "rows": rows,
+        "stopped": stop_text(saved.results),
         "environment": {name: _finite(saved.environment.get(name)) for name in _ENVIRONMENT},
         "flags": [*flags, *_setting_flags(saved.environment)],
     }
@@ -60,6 +61,8 @@ def _setting_flags(environment: Mapping[str, Any]) -> list[str]:
     for name, default in (("device", None), ("dtype", None), ("threads", 1), ("seed", 0)):
         if environment.get(name) not in (None, default):
             flags += [f"--{name}", str(environment[name])]
+    if reference := environment.get("check_against"):
+        flags += ["--check-against", str(reference)]
     flags += [flag for name, value, flag in _SWITCHES if environment.get(name) is value]
     if environment.get("device") == "cuda":
         if environment.get("cache") == "warm":

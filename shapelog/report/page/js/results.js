@@ -1,9 +1,9 @@
 // A replay's results: each implementation's outcomes, each shape's, and their charts.
 
 // The worst first. `ok` ran rightly but has no verdict, as with --check-only or on a baseline.
-const OUTCOMES = ["wrong", "failed", "skipped", "slower", "same", "faster", "ok"];
+const OUTCOMES = ["wrong", "failed", "skipped", "slower", "unclear", "same", "faster", "ok"];
 const TONES = {wrong: "bad", failed: "bad", slower: "slow", faster: "good"};
-const VERDICT_COLOURS = {slower: "#d06a00", same: "#7f8896", faster: "#2e9e6b"};
+const VERDICT_COLOURS = {slower: "#d06a00", unclear: "#9a7bc4", same: "#7f8896", faster: "#2e9e6b"};
 const MOST_POINTS = 4000;  // in one chart, beyond which a browser drags
 
 const keyOf = ({id, mask}) => `${id} ${mask ?? ""}`;
@@ -88,12 +88,28 @@ function resultWarnings(results) {
   const unlogged = distinct(allResults.filter((result) => !result.logged).map(keyOf)).length;
   const unsteady = count(results, (result) => result.drift || result.throttle_reasons.length);
   return [
+    data.results.stopped && `The replay ${data.results.stopped}. The rest count as skipped.`,
     ranOnCpu && allResults.some((result) => result.median_us) && "These are CPU times, and do not predict a GPU's.",
     hidden && `The filters hide ${plural(hidden, "wrong or failed result")}.`,
     unlogged && `This page's logs lack ${plural(unlogged, "replayed shape")}, which a filter on suite, mode or phase leaves out. `
       + "Give the report the same --logs as the replay.",
     unsteady && `The device drifted or throttled during ${plural(unsteady, "timing")}.`,
   ].filter(Boolean);
+}
+
+/** One implementation's results. A forward pass loses the calls that a backward one's time includes. */
+function countedOnce(own) {
+  const included = new Map();
+  for (const {with_forward: withForward, training_id: pair, calls} of own) {
+    if (withForward && pair) included.set(pair, (included.get(pair) ?? 0) + calls);
+  }
+  return own.map((result) => {
+    const spare = included.get(result.training_id);
+    if (!spare || result.with_forward || result.op.includes("backward")) return result;
+    const taken = Math.min(spare, result.calls);
+    included.set(result.training_id, spare - taken);
+    return {...result, calls: result.calls - taken};
+  });
 }
 
 /** Weighted by calls, and from the paired ratios, as `shapelog replay` works it out. */
@@ -108,18 +124,23 @@ function overallLine(position, own, counts) {
   const line = (figure, tone, words) => element("p", {className: "overall"}, element("strong", {className: tone}, figure), words);
   if (!position) {
     const timed = own.filter((result) => result.median_us);
-    const total = duration(sum(timed, (result) => result.calls * result.median_us));
-    return timed.length ? line(total, "", ` in all the calls of ${plural(timed.length, "timed shape")}`) : line("", "", "No shape was timed.");
+    if (!timed.length) return line("", "", "No shape was timed.");
+    const total = duration(sum(countedOnce(timed), (result) => result.calls * result.median_us));
+    const shapes = timed.length < own.length ? `only ${whole(timed.length)} of ${plural(own.length, "shape")}` : plural(timed.length, "timed shape");
+    return line(total, "", ` in all the calls of ${shapes}`);
   }
   const compared = own.filter((result) => isCompared(result) && result.calls);
   if (!compared.length) return line("", "", "There is no speed-up, because no shape was timed on both sides.");
-  const speedup = overallSpeedup(compared);
+  const speedup = overallSpeedup(countedOnce(compared));
   let tone = "";
   if (speedup < 1 && counts.slower) tone = "slow";
   if (speedup > 1 && counts.faster && !(counts.wrong || counts.failed || counts.slower)) tone = "good";
-  const share = percent(sum(compared, ({calls}) => calls) / sum(own, ({calls}) => calls));
+  const pairs = new Set(compared.filter((result) => result.with_forward).map((result) => result.training_id));
+  const isInPair = (result) => result.status === "ok" && result.training_id && pairs.has(result.training_id);
+  const covered = own.filter((result) => (isCompared(result) && result.calls) || isInPair(result));
+  const share = percent(sum(covered, ({calls}) => calls) / sum(own, ({calls}) => calls));
   let scope = plural(own.length, "shape");
-  if (compared.length < own.length) scope = `only ${whole(compared.length)} of ${scope} (${share} of calls)`;
+  if (covered.length < own.length) scope = `only ${whole(covered.length)} of ${scope} (${share} of calls)`;
   return line(ratio(speedup), tone, ` overall speed-up, on ${scope}`);
 }
 
@@ -155,6 +176,7 @@ function implementationCard(position, own) {
 function remark(result) {
   return [
     result.reason,
+    result.with_forward && "forward and backward together",
     result.status === "ok" && result.checked === "partial" && `partly checked: ${result.check_note}`,
     result.overhead_bound && "mostly call overhead",
     result.drift && "drifted while it was timed",
@@ -183,7 +205,8 @@ function resultDetails(result) {
   return [
     ["logs", !result.logged && "This page's logs lack the shape, so add --logs with those that were replayed."],
     ["signature", preformatted(`${opName(result.op)} ${result.signature}`)],
-    ["speed-up", result.speedup && `${ratio(result.speedup)}, with a confidence interval of ${interval(result)}`],
+    ["speed-up", result.speedup && `${ratio(result.speedup)}, with a confidence interval of ${interval(result)}. `
+      + "It is the median ratio of samples that were taken side by side, so it can differ from the ratio of the two times."],
     ["rate", words.join(", ")],
     ["models", result.models.join(", ")],
     ["it printed", preformatted(result.output)],
