@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -9,8 +11,11 @@ from unittest import mock
 import torch
 
 from shapelog.harvest.job import Recording
+from shapelog.harvest.target import ALLOCATOR_VARIABLES, with_native_backend
 from shapelog.record.summary import Peek, readable
+from shapelog.signature.caveats import Caveat
 from shapelog.simulate.session import simulation
+from shapelog.torch_private import allocator
 
 _FUSING_BACKENDS = ("inductor", "cudagraphs", None)
 
@@ -19,14 +24,40 @@ _FUSING_BACKENDS = ("inductor", "cudagraphs", None)
 def recording_context(recording: Recording, caveat: Callable[[str], None]) -> Iterator[Peek | None]:
     """Turns Inductor off, and the simulator on if there is one. Yields how to read values."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch, "compile", _eager(torch.compile, caveat)))
-        peek = readable
-        if recording.simulated:
-            peek = stack.enter_context(simulation(caveat)).peek
+        simulator = stack.enter_context(simulation(caveat)) if recording.simulated else None
+
+        def note_compiling() -> None:
+            caveat(Caveat.INDUCTOR_OFF)
+            if simulator is not None and not simulator.fuses_attention:
+                simulator.fuses_attention = True
+                warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
+
+        eager = _eager(torch.compile, note_compiling)
+        stack.enter_context(mock.patch.object(torch, "compile", eager))
+        if recording.device == "cuda":
+            stack.enter_context(_following_allocator_variables())
+        peek = readable if simulator is None else simulator.peek
         yield peek if recording.values else None
 
 
-def _eager(real_compile: Callable, caveat: Callable[[str], None]) -> Callable:
+def _following_allocator_variables() -> contextlib.AbstractContextManager:
+    """A script sets them before it first uses CUDA, but its worker may have read them already."""
+    real_putenv, allocations = os.putenv, _allocations()
+
+    def putenv(name: Any, value: Any) -> None:
+        if os.fsdecode(name) in ALLOCATOR_VARIABLES and _allocations() == allocations:
+            value = with_native_backend(os.fsdecode(value))
+            allocator.configure(value)
+        real_putenv(name, value)
+
+    return mock.patch.object(os, "putenv", putenv)
+
+
+def _allocations() -> int:
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+
+def _eager(real_compile: Callable, note_compiling: Callable[[], None]) -> Callable:
     """Fused kernels would hide their calls. Other backends stay: `flex_attention` needs them."""
 
     def compile_unless_fusing(model: Any = None, **options: Any) -> Any:
@@ -35,13 +66,13 @@ def _eager(real_compile: Callable, caveat: Callable[[str], None]) -> Callable:
         if model is None:
             return functools.partial(compile_unless_fusing, **options)
         if isinstance(model, torch.nn.Module):
-            caveat("inductor-off")
+            note_compiling()
             return model
 
         # Libraries compile functions on import that most programs never call.
         @functools.wraps(model)
         def run_eagerly(*args: Any, **kwargs: Any) -> Any:
-            caveat("inductor-off")
+            note_compiling()
             return model(*args, **kwargs)
 
         return run_eagerly

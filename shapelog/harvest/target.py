@@ -1,5 +1,6 @@
 """What `--device` means on this machine."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,13 @@ from shapelog.workers.gpus import visible_gpus
 from shapelog.workers.pool import default_jobs
 
 DEVICES = ("auto", "cuda", "cpu", "sim", *(f"sim:{card}" for card in CARDS), "sim:cpu")
+
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def with_native_backend(allocator_settings: str) -> str:
+    """The other backend needs the real driver, and to be chosen before torch is imported."""
+    return allocator_settings.replace("cudaMallocAsync", "native")
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,11 @@ class Target:
         return {
             SIMULATED_VARIABLE: "1",
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))) if self.card else "",
-            "PYTORCH_CUDA_ALLOC_CONF": "backend:native",  # other allocators need the real driver
-            "PYTORCH_ALLOC_CONF": "backend:native",
+            **{
+                name: with_native_backend(os.environ[name])
+                for name in ALLOCATOR_VARIABLES
+                if name in os.environ
+            },
             "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's Triton and CuTe kernels need the driver
             "USE_PYTORCH_KERNEL_CACHE": "0",
             "PYTORCH_JIT": "0",  # its fuser would compile and launch kernels of its own

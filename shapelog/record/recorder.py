@@ -19,7 +19,7 @@ from shapelog.record.summary import Peek, readable
 from shapelog.signature import PHASES, Mask, Signature
 from shapelog.signature.logs import Logs
 from shapelog.store.run import Entry, main_device
-from shapelog.torch_private import fp32_precision, graph_task_id, in_fake_mode
+from shapelog.torch_private import fp32_precision, graph_task_id, higher_order, in_fake_mode
 from shapelog.triton_launches import Launch, watching_launches
 
 _COUNT_IT = object()
@@ -245,6 +245,8 @@ class Recorder(torch_private.Mode):
             return NotImplemented  # the subclass goes first, and we see the calls that it makes
         if is_overload and (kernel := torch_private.composite_kernel(op, args)):
             return self.run_inside(op, kernel, args, kwargs)
+        if isinstance(op, torch_private.HigherOrderOperator) and higher_order.only_wraps(op):
+            return self.run_inside(op, higher_order.eager_kernel(op), args, kwargs)
         return _COUNT_IT if log.followed else op(*args, **kwargs)
 
     def _meet(self, op: Any) -> _OpLog:

@@ -18,6 +18,7 @@ from shapelog.simulate.contents import Step, View, is_exact, set_source, view_of
 from shapelog.simulate.layout import CPU, Layout, is_dense
 from shapelog.simulate.plan import MAX_COMPUTED, Plan, Returned, make_plan, place_results
 from shapelog.torch_errors import lacks_meta_kernel
+from shapelog.torch_private import higher_order
 from shapelog.trees import leaves, map_leaves
 from shapelog.triton_launches import Launch
 
@@ -36,6 +37,7 @@ class Simulator(torch_private.Mode):
         super().__init__()
         self._caveat = caveat
         self._plans: dict[tuple, Plan] = {}
+        self.fuses_attention = False  # whether flex attention takes the memory of compiled code
 
     def peek(self, tensor: Tensor, plausible: bool = False) -> Tensor | None:
         """A tensor's values on the CPU, if they are those of a real run or may be `plausible`."""
@@ -69,12 +71,8 @@ class Simulator(torch_private.Mode):
         kwargs = kwargs or {}
         if torch_private.in_fake_mode():
             return op(*args, **kwargs)
-        if op is torch.ops.higher_order.cond:  # its own kernel refuses to run under a mode
-            predicate, if_true, if_false, operands = args
-            with self:
-                return (if_true if predicate else if_false)(*operands)
         if isinstance(op, torch_private.HigherOrderOperator):
-            return self.run_inside(op, "CompositeExplicitAutograd", args, kwargs)
+            return self._run_higher_order(op, args, kwargs)
         if any(map(torch_private.handles_dispatch, types)):
             return NotImplemented
         if kernel := torch_private.composite_kernel(op, args):
@@ -114,6 +112,13 @@ class Simulator(torch_private.Mode):
                 contents.settle(tensor)
             return op(*args, **kwargs)
         return self._lay_out(op, arguments, tensors, plan)
+
+    def _run_higher_order(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.fuses_attention and higher_order.is_flex_attention(op):
+            with self:
+                return higher_order.flex_attention_results(op, args, kwargs)
+        with higher_order.allowing_modes(op):
+            return self.run_inside(op, higher_order.eager_kernel(op), args, kwargs)
 
     def _plan(
         self, op: Any, args: tuple, kwargs: dict, arguments: dict, device: torch.device

@@ -2,6 +2,7 @@
  * It describes one card and hands out pages that nobody touches. It can run nothing,
  * but launches can be allowed to succeed, so that torch's own code plans a call's results.
  * The card's CARD_* facts are defined on the compiler's command line. */
+#include <dlfcn.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,12 +91,12 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
 /* Memory. Each block follows a page that holds its size, and the total that it counts towards. */
 
 #define HEADER_BYTES 4096
+#define UNTOUCHED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 struct header { size_t bytes, *total; };
 static size_t allocated[CARD_COUNT], pinned;
 
 static int allocate(void **block, size_t bytes, size_t *total) {
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  struct header *header = mmap(0, HEADER_BYTES + bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  struct header *header = mmap(0, HEADER_BYTES + bytes, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0);
   if (header == MAP_FAILED) return cudaErrorMemoryAllocation;
   *header = (struct header){bytes, total};
   __atomic_add_fetch(total, bytes, __ATOMIC_RELAXED);
@@ -103,7 +104,21 @@ static int allocate(void **block, size_t bytes, size_t *total) {
   return cudaSuccess;
 }
 
-int cudaMalloc(void **block, size_t bytes) { return allocate(block, bytes, &allocated[current_device]); }
+/* On a full card, torch gives back the memory that it has cached, and asks again. A simulated card
+ * never runs out, so it refuses only the first time. */
+static __thread int was_refused;
+
+static int refuses(size_t bytes) {
+  if (was_refused || allocated[current_device] + bytes <= CARD_USABLE_BYTES) return 0;
+  return was_refused = 1;
+}
+
+int cudaMalloc(void **block, size_t bytes) {
+  if (refuses(bytes)) return cudaErrorMemoryAllocation;
+  was_refused = 0;
+  return allocate(block, bytes, &allocated[current_device]);
+}
+
 int cudaHostAlloc(void **block, size_t bytes) { return allocate(block, bytes, &pinned); }
 
 int cudaFree(void *block) {
@@ -116,7 +131,35 @@ int cudaFree(void *block) {
 
 int cudaFreeHost(void *block) { return cudaFree(block); }
 
-int cudaMemGetInfo(size_t *available, size_t *total) { /* a simulated card never runs out */
+/* Expandable segments reserve addresses, and then map pieces of memory to them. */
+
+int cuMemAddressReserve(void **start, size_t bytes) {
+  *start = mmap(0, bytes, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0);
+  return *start == MAP_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+int cuMemCreate(struct header **piece, size_t bytes) {
+  if (refuses(bytes)) return cudaErrorMemoryAllocation;
+  *piece = malloc(sizeof **piece);
+  **piece = (struct header){bytes, &allocated[current_device]};
+  __atomic_add_fetch((*piece)->total, bytes, __ATOMIC_RELAXED);
+  return cudaSuccess;
+}
+
+int cuMemRelease(struct header *piece) {
+  __atomic_sub_fetch(piece->total, piece->bytes, __ATOMIC_RELAXED);
+  free(piece);
+  return cudaSuccess;
+}
+
+SUCCEEDS(cuMemMap)
+int cuMemSetAccess(void) { return was_refused = 0; } /* once all of a block's pieces are mapped */
+int cuMemUnmap(void *start, size_t bytes) { return madvise(start, bytes, MADV_DONTNEED); }
+int cuMemAddressFree(void *start, size_t bytes) { return munmap(start, bytes); }
+int cuDeviceGet(int *handle, int device) { *handle = device; return cudaSuccess; }
+ANSWERS(cuDeviceGetAttribute, int, 0) /* torch asks only for ways to share memory */
+
+int cudaMemGetInfo(size_t *available, size_t *total) {
   size_t used = allocated[current_device];
   *available = used < CARD_BYTES ? CARD_BYTES - used : 0;
   *total = CARD_BYTES;
@@ -219,11 +262,15 @@ int cuGetErrorString(int error, const char **text) {
   return cudaSuccess;
 }
 
+static int unsupported(void) { return unanswerable(cudaErrorNotSupported); }
+
+/* torch looks up all of the driver's functions that it knows, before it calls any. */
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                      unsigned long long flags, int *status) {
-  *function = strcmp(name, "cuTensorMapEncodeTiled") ? 0 : cuTensorMapEncodeTiled;
-  if (status) *status = *function == 0;
-  return *function ? cudaSuccess : cudaErrorNotSupported;
+  void *own = dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), name);
+  *function = own ? own : (void *)unsupported;
+  if (status) *status = 0;
+  return cudaSuccess;
 }
 
 int cudaPeekAtLastError(void) { return last_error; }

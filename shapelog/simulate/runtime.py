@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shapelog.cards import Card
 from shapelog.errors import first_line
+from shapelog.estimator.memory import usable_bytes
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("runtime.c", "libraries.c")]
 
@@ -56,7 +57,7 @@ def load(card: Card, count: int = 1) -> None:
     facts = {
         name: getattr(card, name) for name in ("sm", "processors", "gib", "gb_per_second", "l2_mib")
     }
-    facts |= {"name": f'"{card.name}"', "count": count}
+    facts |= {"name": f'"{card.name}"', "count": count, "usable_bytes": usable_bytes(card)}
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "runtime.so")
         command = [
@@ -64,6 +65,7 @@ def load(card: Card, count: int = 1) -> None:
             "-Wl,-soname,libcuda.so.1",  # so that torch takes it for the driver too
             *(f"-DCARD_{name.upper()}={value}" for name, value in facts.items()),
             *(f"-I{headers}" for headers in _header_folders()),
+            "-ldl",
         ]
         built = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if built.returncode:

@@ -34,6 +34,7 @@ def simulation(caveat: Callable[[str], None]) -> Iterator[Simulator]:
         if torch.cuda.is_available():
             steer_recurrent_layers()
             torch.empty(1, device="cuda")  # starts the allocator before a script asks for another
+            torch.cuda.empty_cache()
         stack.enter_context(simulated_graphs(simulator))
         stack.enter_context(watching_launches())
         stack.enter_context(simulated_group(caveat))

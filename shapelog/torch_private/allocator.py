@@ -1,5 +1,6 @@
 """The private parts of torch's CUDA allocator."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,12 @@ import torch
 
 # Beneath `torch.cuda`'s and `torch.accelerator`'s functions, which programs import by name.
 _PEAK_RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+
+
+def configure(settings: str) -> None:
+    """As `PYTORCH_ALLOC_CONF` would have."""
+    with warnings.catch_warnings(action="ignore"):  # its successor is missing from torch 2.9
+        torch.cuda.memory._set_allocator_settings(settings)
 
 
 @contextmanager
