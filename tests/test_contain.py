@@ -16,7 +16,6 @@ import pandas as pd
 import pytest
 from helpers import SHAPELOG, SIMULATED, files_in, tiny_bert
 
-from shapelog.contain.downloads import find_downloads
 
 process = pytest.mark.process
 REAL = b"real weights"

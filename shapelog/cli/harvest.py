@@ -29,6 +29,10 @@ AllowWrites = Annotated[
     bool,
     Option("--allow-writes", help="Let simulated code write its made-up numbers to your files."),
 ]
+AllowNetwork = Annotated[
+    bool,
+    Option("--allow-network", help="Let simulated code send its made-up numbers to servers."),
+]
 
 
 class StepEnd(enum.StrEnum):
@@ -116,6 +120,7 @@ def harvest(
         bool, Option("--trust-remote-code", help="Let an hf: model run its repository's code.")
     ] = False,
     allow_writes: AllowWrites = False,
+    allow_network: AllowNetwork = False,
     logs: options.WriteLogs = LOCAL,
     json: options.Json = False,
 ) -> int:
@@ -143,6 +148,7 @@ def harvest(
         resume=resume,
         force=force,
         allow_writes=allow_writes,
+        allow_network=allow_network,
     )
     runs = harvest(planned, resolve_target(device), settings, note)
     statuses = []
@@ -249,6 +255,7 @@ def record(
         Option(min=0.001, metavar="SECONDS", help="Stop the script after this long."),
     ] = None,
     allow_writes: AllowWrites = False,
+    allow_network: AllowNetwork = False,
     force: Force = False,
     logs: options.WriteLogs = LOCAL,
     module: Annotated[bool, Option("-m", hidden=True)] = False,  # for a line without the `--`
@@ -265,7 +272,13 @@ def record(
     window = Window(skip=skip, steps=steps, step=step.value)
     script = parse_script(["-m", *command] if module else command, window, world_size)
     settings = Settings(
-        folder=logs, ops=ops, values=values, timeout=timeout, force=force, allow_writes=allow_writes
+        folder=logs,
+        ops=ops,
+        values=values,
+        timeout=timeout,
+        force=force,
+        allow_writes=allow_writes,
+        allow_network=allow_network,
     )
     result = record_script(script, name, resolve_target(device), settings, note)
     for text in script_notes(result.status, result.failed_call, logs):

@@ -1,8 +1,9 @@
-"""Keeping a simulated program's writes away from the user's files.
+"""Keeping a simulated program's made-up numbers away from the user's files and servers.
 
-The worker moves into a view of the file system in which every folder is an overlay. Whatever it
-or its children write, by any means, lands in the overlays' upper layers, which are sorted out
-once it has ended.
+Its writes land in a private view of the files. Where the kernel allows it, that view is made of
+overlays (`view`). Elsewhere Landlock denies the writes, and shapelog carries them out on private
+copies (`file_calls`). Its sockets reach only one another (`sockets`), and shapelog fetches its
+downloads for it (`relay`).
 """
 
 from shapelog.contain.containment import Containment, Writes

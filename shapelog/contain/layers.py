@@ -38,12 +38,17 @@ class Layer:
     def entries(self) -> Iterator[tuple[Path, Path]]:
         """Everything in it but folders: the path that the program used, and where the entry is."""
         covered = Path(os.fsdecode((self.home / "covered").read_bytes()))
-        for folder, subfolders, files in os.walk(self.upper):
-            for entry in (Path(folder, name) for name in (*subfolders, *files)):
-                if entry.is_symlink() or not entry.is_dir():
-                    yield covered / entry.relative_to(self.upper), entry
-                else:
-                    entry.chmod(stat.S_IRWXU)  # the program may have closed it
+        return entries_beneath(self.upper, covered)
+
+
+def entries_beneath(top: Path, covered: Path) -> Iterator[tuple[Path, Path]]:
+    """Each entry but the folders, after the path beneath `covered` that it stands for."""
+    for folder, subfolders, files in os.walk(top):
+        for entry in (Path(folder, name) for name in (*subfolders, *files)):
+            if entry.is_symlink() or not entry.is_dir():
+                yield covered / entry.relative_to(top), entry
+            else:
+                entry.chmod(stat.S_IRWXU)  # the program may have closed it
 
 
 def is_deletion(entry: Path) -> bool:

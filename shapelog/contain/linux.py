@@ -1,11 +1,17 @@
-"""The system calls behind mount namespaces, which Python does not wrap."""
+"""The system calls behind namespaces, which Python does not wrap."""
 
+import contextlib
 import ctypes
+import errno
+import fcntl
 import os
-import re
+import socket
+import struct
 from pathlib import Path
 
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_MS_RDONLY, _MS_REMOUNT = 0x1, 0x20
 _MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
 _SYS_MOUNT_SETATTR = 442  # on every architecture
 _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x8000, 1
@@ -40,11 +46,11 @@ def unshare_mounts() -> bool:
     return unprivileged
 
 
-def mount_points() -> set[Path]:
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    escaped = (line.split(b" ")[4] for line in lines)
-    names = (re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), name) for name in escaped)
-    return {Path(os.fsdecode(name)) for name in names}
+def unshare_network() -> None:
+    """Leaves this process with a loopback of its own, and no other interface."""
+    _call("unshare", _CLONE_NEWNET, about="making a network namespace")
+    with socket.socket() as handle, contextlib.suppress(OSError):  # gVisor's is up already
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def mount_tmpfs(target: Path) -> None:
@@ -56,13 +62,18 @@ def bind(source: Path, target: Path) -> None:
     _mount(source, target, flags=_MS_BIND | _MS_REC)
 
 
-def bind_read_only(source: Path, target: Path) -> None:
+def bind_read_only(source: Path, target: Path, has_mounts: bool) -> None:
     bind(source, target)
     attributes = (ctypes.c_uint64 * 4)(_MOUNT_ATTR_RDONLY)
     number, folder, flags = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE))
     size = ctypes.c_size_t(ctypes.sizeof(attributes))
     arguments = number, folder, os.fsencode(target), flags, attributes, size
-    _call("syscall", *arguments, about="making a mount read-only")
+    try:
+        _call("syscall", *arguments, about="making a mount read-only")
+    except OSError as error:
+        if error.errno != errno.ENOSYS or has_mounts:
+            raise
+        _mount("none", target, flags=_MS_REMOUNT | _MS_BIND | _MS_RDONLY)  # gVisor has only this
 
 
 def mount_overlay(lower: list[Path], upper: Path, work: Path, target: Path) -> None:
@@ -81,7 +92,7 @@ def _features(work: Path) -> str:
     """Only with root's attributes can an overlay rename a folder of its lower layer."""
     try:
         os.setxattr(work, "trusted.shapelog", b"")
-    except PermissionError:
+    except OSError:
         return "userxattr,index=off"
     return "redirect_dir=on,metacopy=off,index=off"
 

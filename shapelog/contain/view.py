@@ -1,14 +1,14 @@
 """In a worker: build the overlaid view of the file system, and move into it."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from shapelog.contain import downloads, linux, renames
+from shapelog.contain import linux, mounts, renames
 from shapelog.contain.layers import Layer
 from shapelog.contain.ownership import foreign_paths
 
@@ -18,26 +18,19 @@ _LARGEST_COPY = 64 << 20  # bytes of one file
 _ALL_COPIES = 512 << 20
 
 
-def enter(scratch: Path, places: Sequence[Path]) -> str | None:
-    """Gives the reason if it cannot be done. `places` are where the program is likely to write."""
+def enter(scratch: Path, places: Sequence[Path]) -> None:
+    """`places` are where the program is likely to write. `scratch` becomes its temporary folder."""
     folder = Path.cwd()
     foreign = foreign_paths([folder, *places]) if os.geteuid() else []  # while owners still show
-    try:
-        unprivileged = linux.unshare_mounts()
-        view = _View(scratch)
-        for path in foreign if unprivileged else ():
-            view.copy(path)
-        view.cover(Path("/"))
-        linux.bind(scratch / "tmp", view.inside(scratch))  # which also hides the layers
-        linux.make_root(view.root)
-        os.chdir(folder)
-    except OSError as error:
-        return error.strerror or repr(error)
-    os.environ.update(TMPDIR=str(scratch), TEMP=str(scratch), TMP=str(scratch))
-    tempfile.tempdir = None
+    unprivileged = linux.unshare_mounts()
+    view = _View(scratch)
+    for path in foreign if unprivileged else ():
+        view.copy(path)
+    view.cover(Path("/"))
+    linux.bind(scratch / "tmp", view.inside(scratch))  # which also hides the layers
+    linux.make_root(view.root)
+    os.chdir(folder)
     renames.allow_across_overlays()
-    downloads.watch_torch_hub(scratch)
-    return None
 
 
 class _View:
@@ -49,9 +42,9 @@ class _View:
 
     def __init__(self, scratch: Path) -> None:
         self.root, self._copies, self._scratch = scratch / "root", scratch / "copies", scratch
-        self._mounts = linux.mount_points()
+        self._mounts = mounts.file_systems()
         self._room = _ALL_COPIES
-        for folder in (self.root, self._copies, scratch / "tmp"):
+        for folder in (self.root, self._copies):
             folder.mkdir()
         linux.mount_tmpfs(self._copies)
 
@@ -87,18 +80,27 @@ class _View:
                 self._cover_reachable(_SHARED_MEMORY)
             return
         beneath = {mount for mount in self._mounts if path in mount.parents}
-        try:
-            self._overlay(path, real=True)
-        except OSError:
-            if beneath and os.access(path, os.R_OK):
+        kind = mounts.file_system_of(path, self._mounts)
+        if not (kind in mounts.TAKE_OVERLAYS and self._try_overlay(path)):
+            if beneath and kind != "autofs" and os.access(path, os.R_OK):
                 self._cover_entries(path)
                 return
-            linux.bind_read_only(path, self.inside(path))
+            if kind in mounts.TAKE_OVERLAYS and Path.cwd().is_relative_to(path):
+                raise OSError(errno.ENOTSUP, f"{path} takes no overlay")
+            linux.bind_read_only(path, self.inside(path), bool(beneath))
         for mount in beneath:
             if beneath.isdisjoint(mount.parents):
                 self._cover_reachable(mount)
 
+    def _try_overlay(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            self._overlay(path, real=True)
+            return True
+        return False
+
     def _cover_reachable(self, path: Path) -> None:
+        if self._mounts.get(path) == "autofs" and not any(path in m.parents for m in self._mounts):
+            return  # nothing is mounted there yet, and its daemon cannot mount into this view
         # Another mount may hide it, or another user's folder may hold it.
         if os.path.lexists(path) and os.path.lexists(self.inside(path)):
             self.cover(path)

@@ -32,6 +32,7 @@ class Settings:
     resume: bool = False
     force: bool = False
     allow_writes: bool = False  # lets code that we did not write reach the files, though simulated
+    allow_network: bool = False  # likewise for servers
 
 
 def harvest(
@@ -45,7 +46,7 @@ def harvest(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
     )
     with server:
-        contained = target.simulated and not settings.allow_writes
+        contained = settings if target.simulated else None
         check_names(server, jobs, settings.ops, contained, say)
         pending = []
         for job in jobs:
@@ -96,11 +97,18 @@ def worker_environment(jobs: Sequence[Job]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _running(
-    worker: Worker, jobs: Sequence[Job], contained: bool, say: Callable[[str], None]
+    worker: Worker, jobs: Sequence[Job], contained: Settings | None, say: Callable[[str], None]
 ) -> Iterator[None]:
-    """Contains the worker if a model brings code of its own. It is stopped at the end."""
-    needed = contained and any(job.request.trust_remote_code for job in jobs)
-    containment = Containment(worker, needed=needed)
+    """Contains the worker if a model brings code of its own. It is stopped at the end.
+
+    `contained` holds the settings of a simulated harvest, and is None for a real one.
+    """
+    files = network = False
+    if contained is not None and any(job.request.trust_remote_code for job in jobs):
+        files, network = not contained.allow_writes, not contained.allow_network
+    containment = Containment(
+        worker, files=files, network=network, say=lambda text: say(f"remote code: {text}")
+    )
     try:
         with containment:
             yield
@@ -113,7 +121,7 @@ def check_names(
     server: Server,
     jobs: Sequence[Job],
     ops: str | None,
-    contained: bool = False,
+    contained: Settings | None = None,
     say: Callable[[str], None] = print,
 ) -> None:
     """Names and sizes that only torch or a model library can judge, before any run starts."""
@@ -177,7 +185,7 @@ def _run_job(
     worker: Worker,
     recording: Recording,
     timeout: float | None,
-    contained: bool,
+    contained: Settings | None,
     say: Callable[[str], None],
 ) -> tuple[Recorded | Failure, dict]:
     def attempt(job: Job, method: str) -> Recorded | Failure:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from shapelog.workers.failures import Ending, Raised, WorkerFailure
+from shapelog.workers.scratch import scratch_folder
 from shapelog.workers.serve import STACK_SIGNAL
 
 _PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
@@ -65,7 +66,8 @@ class Server:
         self.setup_result = self._start()
 
     def _start(self) -> Any:
-        self.scratch = Path(tempfile.mkdtemp(prefix="shapelog-"))
+        self._folders = contextlib.ExitStack()
+        self.scratch = self._folders.enter_context(scratch_folder())
         self._channel, far = socket.socketpair()
         self._control = Connection(os.dup(self._channel.fileno()))
         arguments = map(str, (far.fileno(), self.scratch))
@@ -110,7 +112,7 @@ class Server:
         with self._lock:
             self._channel.close()
             self._control.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._folders.close()
 
     def fork(self, fds: list[int], folder: Path | None, environment: Mapping[str, str]) -> tuple:
         """Gives the new worker's pid, and the scratch folder that is its own."""

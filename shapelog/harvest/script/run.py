@@ -1,8 +1,8 @@
 """Starting a script in a worker, and storing what it recorded."""
 
+import functools
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shapelog.contain import Containment
+from shapelog.errors import ShapeLogError
 from shapelog.harvest.job import Failure, Recorded, Recording
 from shapelog.harvest.models import Settings, check_names
 from shapelog.harvest.outcome import store_outcome
@@ -23,6 +24,7 @@ from shapelog.store.run import PARTIAL, Run, judge_precision, main_device
 from shapelog.store.status import Status
 from shapelog.store.write import prepare_logs_folder
 from shapelog.workers import Worker, WorkerFailure, failures
+from shapelog.workers.scratch import scratch_folder
 
 _WORKER = "shapelog.harvest.script.worker"
 _GPUS_PER_NODE = 8
@@ -53,13 +55,19 @@ def record_script(
     with ExitStack() as stack:
         stack.enter_context(server)
         check_names(server, [], settings.ops)
-        journal_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shapelog-")))
+        journal_folder = stack.enter_context(scratch_folder())
         worker = stack.enter_context(Worker(server, folder=Path.cwd(), attached=True))
-        worker.call(f"{_WORKER}:open_journal", journal_folder)
         relay = stack.enter_context(SignalRelay(worker))
         makes_numbers_up = target.simulated or script.world_size is not None
-        needed = makes_numbers_up and not settings.allow_writes
-        with Containment(worker, script.places(), needed=needed) as containment:
+        containment = Containment(
+            worker,
+            script.places(),
+            files=makes_numbers_up and not settings.allow_writes,
+            network=makes_numbers_up and not settings.allow_network,
+            prepare=functools.partial(_open_journal, worker, journal_folder),
+            say=say,
+        )
+        with containment:
             failure, crashed = _run(worker, script, recording, settings.timeout, relay)
         journal = read_journal(journal_folder)
         ending = judge_ending(journal, script.window, failure, crashed)
@@ -88,6 +96,25 @@ def record_script(
         say(text)
     failed_call = ending.failed_call.signature if ending.failed_call else None
     return ScriptResult(status, failed_call, relay.received)
+
+
+def _open_journal(worker: Worker, folder: Path) -> None:
+    if (obstacle := worker.call(f"{__name__}:_try_journal", folder)) is not None:
+        raise ShapeLogError(
+            f"cannot keep the counts in {folder.parent}: {obstacle}; make room there, raise "
+            "`ulimit -f`, or name another folder in TMPDIR"
+        )
+
+
+def _try_journal(folder: Path) -> str | None:
+    """In the worker, which would print the traceback of anything that it raised."""
+    from shapelog.harvest.script.worker import open_journal
+
+    try:
+        open_journal(folder)
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _environment(script: Script, rank: str) -> dict[str, str]:
