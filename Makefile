@@ -32,7 +32,7 @@ lint: $(VENV)/installed
 # Every script runs, even after one has missed a target. make bench BENCHES='scale report'
 bench: $(VENV)/installed
 	missed=; for name in $(BENCHES); do \
-		$(BIN)/python scripts/bench_$$name.py || missed="$$missed $$name"; \
+		$(BIN)/python -m scripts.bench.$$name || missed="$$missed $$name"; \
 	done; test -z "$$missed" || { echo "missed a target:$$missed"; exit 1; }
 
 # It installs nothing, and uses the torch that $(PYTHON) has.
@@ -56,5 +56,5 @@ reference: $(VENV)/installed
 	.venv-torchbench/bin/shapelog harvest --models all --suite torchbench --device sim:a100 \
 		--torchbench '$(TORCHBENCH_DIR)' --detectron2 '$(DETECTRON2_DIR)' \
 		--logs build/reference/torchbench || test $$? = 1
-	$(BIN)/python scripts/harvest_llm_grid.py build/reference/llm
-	$(BIN)/python scripts/make_reference.py build/reference
+	$(BIN)/python -m scripts.reference.llm_grid build/reference/llm
+	$(BIN)/python -m scripts.reference.merge build/reference

@@ -43,7 +43,7 @@ def run_part(part: str, gpu: str | None) -> dict:
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         findings, output = Path(folder, "findings.json"), Path(folder, "output.txt")
-        command = [ROOT / "scripts/gpu_checks.py", part, "cuda" if gpu else "cpu", findings]
+        command = [ROOT / "scripts/validate/gpu_parts.py", part, "cuda" if gpu else "cpu", findings]
         with output.open("wb") as sink:
             process = subprocess.Popen(
                 [sys.executable, *command],

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from shapelog.signature import Signature
-from shapelog.store.select import Selection, select
+from shapelog.core.signature import Signature
+from shapelog.query.select import Selection, select
 
 SHAPELOG = [sys.executable, "-m", "shapelog"]
 

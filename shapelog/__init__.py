@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shapelog._util.errors import ShapeLogError
+from shapelog._util.version import __version__
+
 # Bound now, so that a later import of the module of the same name cannot hide the function.
 from shapelog.construct_input import construct_input
-from shapelog.errors import ShapeLogError
-from shapelog.version import __version__
 
 if TYPE_CHECKING:
-    from shapelog.diffing import diff
-    from shapelog.estimates import estimate
-    from shapelog.logs import load, open_logs
-    from shapelog.ops.user_rules import cost_rule
+    from shapelog.analysis.diffing import diff
+    from shapelog.analysis.estimates import estimate
+    from shapelog.api import load, open_logs
+    from shapelog.bench.replay.api import benchmark
+    from shapelog.capture.recorder import ShapeLog
+    from shapelog.core.ops.user_rules import cost_rule
     from shapelog.rebuild.inputs import input_rule
-    from shapelog.record import ShapeLog
-    from shapelog.replay.api import benchmark
 
 __all__ = [
     "ShapeLog",
@@ -33,14 +34,14 @@ __all__ = [
 
 # Imported on first use: `import shapelog` must not pay for torch, pandas or pyarrow.
 _LAZY = {
-    "ShapeLog": "shapelog.record",
-    "benchmark": "shapelog.replay.api",
-    "cost_rule": "shapelog.ops.user_rules",
-    "diff": "shapelog.diffing",
-    "estimate": "shapelog.estimates",
+    "ShapeLog": "shapelog.capture.recorder",
+    "benchmark": "shapelog.bench.replay.api",
+    "cost_rule": "shapelog.core.ops.user_rules",
+    "diff": "shapelog.analysis.diffing",
+    "estimate": "shapelog.analysis.estimates",
     "input_rule": "shapelog.rebuild.inputs",
-    "load": "shapelog.logs",
-    "open_logs": "shapelog.logs",
+    "load": "shapelog.api",
+    "open_logs": "shapelog.api",
 }
 
 

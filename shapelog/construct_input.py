@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
-from shapelog.errors import ShapeLogError
-from shapelog.ops import select_ops
-from shapelog.ops.fused import is_backward
-from shapelog.ops.names import op_text
-from shapelog.signature import Signature
-from shapelog.signature.logs import Logs
+from shapelog._util.errors import ShapeLogError
+from shapelog.core.ops import select_ops
+from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.names import op_text
+from shapelog.core.signature import Signature
+from shapelog.core.signature.logs import Logs
 
 
 @dataclass(frozen=True)

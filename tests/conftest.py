@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shapelog import cli as command_line
-from shapelog.simulate import runtime
+from shapelog.capture.simulator import runtime
 
 settings.register_profile(
     "seeded",

@@ -6,8 +6,8 @@ The host queues work on a stream and goes on, and the device runs each stream's 
 import contextlib
 from dataclasses import dataclass, field
 
-from shapelog.replay.timers import CannotTime, Subject
-from shapelog.replay.timers.device import Clocks, KernelRecord
+from shapelog.bench.timers import CannotTime, Subject
+from shapelog.bench.timers.device import Clocks, KernelRecord
 
 US = 1e-6
 MIB = 1 << 20

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from shapelog import ShapeLog
+from shapelog.capture.simulator import runtime
 from shapelog.rebuild.call import rebuild
-from shapelog.simulate import runtime
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from shapelog.cards import CARDS
-from shapelog.signature import Signature, TensorSpec
-from shapelog.signature.values import contiguous_strides
-from shapelog.store.run import Entry, Run
+from shapelog.core.cards import CARDS
+from shapelog.core.run import Entry, Run
+from shapelog.core.signature import Signature, TensorSpec
+from shapelog.core.signature.values import contiguous_strides
 from shapelog.store.status import Status, save_status
 from shapelog.store.write import write_log
 

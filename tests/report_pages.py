@@ -6,17 +6,17 @@ from pathlib import Path
 
 from logs_by_hand import attention, call, mm, relu, tensor
 
-from shapelog.cards import CARDS
+from shapelog.bench.replay.files import write_results
+from shapelog.bench.replay.outcomes import Checked
+from shapelog.bench.replay.outcomes import Status as Outcome
+from shapelog.bench.replay.results import Result
+from shapelog.bench.replay.stats import Verdict
 from shapelog.cli import run as run_command
-from shapelog.ops.brief import brief
-from shapelog.replay.files import write_results
-from shapelog.replay.outcomes import Checked
-from shapelog.replay.outcomes import Status as Outcome
-from shapelog.replay.results import Result
-from shapelog.replay.stats import Verdict
-from shapelog.signature import Signature
-from shapelog.signature.pattern import Pattern, Step, variable
-from shapelog.store.run import Entry, Run
+from shapelog.core.cards import CARDS
+from shapelog.core.ops.brief import brief
+from shapelog.core.run import Entry, Run
+from shapelog.core.signature import Signature
+from shapelog.core.signature.region import Pattern, Step, variable
 from shapelog.store.status import Status, save_status
 from shapelog.store.write import write_log
 

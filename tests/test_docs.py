@@ -33,7 +33,7 @@ SHOWN = [
     for language, block in BLOCK.findall(page.read_text())
     if language == "bash"
     for line in block.replace("\\\n", " ").splitlines()
-    if line.startswith("shapelog ") or " scripts/" in line
+    if line.startswith("shapelog ") or " scripts" in line
 ]
 
 
@@ -43,7 +43,10 @@ def test_commands_that_are_only_shown_have_real_flags(line):
     if line.startswith("shapelog "):
         assert typer.main.get_command(app).commands[name].make_context(name, flags).params
     else:
-        source = (ROOT / re.search(r"scripts/\S+", line)[0]).read_text()
+        script = ROOT / re.search(r"scripts[./\w]+", line)[0].removesuffix(".py").replace(".", "/")
+        source = (
+            script / "__main__.py" if script.is_dir() else script.with_suffix(".py")
+        ).read_text()
         assert all(flag in source for flag in flags if flag.startswith("--"))
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import typer
 
+from shapelog._util.errors import ShapeLogError, first_line, unknown
+from shapelog._util.version import __version__
 from shapelog.cli import estimate, formats, harvest, profile, replay, report, show, verify
 from shapelog.cli.output import ClosedPipe, note
 from shapelog.cli.repeats import with_repeatable_flags
-from shapelog.errors import ShapeLogError, first_line, unknown
-from shapelog.version import __version__
 
 app = typer.Typer(
     help="Benchmark PyTorch operators on the inputs that real models use.",

@@ -40,11 +40,11 @@ def estimate(
     logs: options.ReadLogs = None,
 ) -> int:
     """Estimate how long each run's step keeps a GPU busy, and whether it fits in memory."""
-    from shapelog.estimates import all_fit, estimate_runs, find_cards, selection_notes
+    from shapelog._util.text import printable
+    from shapelog.analysis.estimates import all_fit, estimate_runs, find_cards, selection_notes
+    from shapelog.analysis.speedups import parse_speedups
+    from shapelog.query.select import DETAILS, Selection
     from shapelog.report.estimates import estimate_table
-    from shapelog.speedups import parse_speedups
-    from shapelog.store.select import DETAILS, Selection
-    from shapelog.text import printable
 
     cards, factors = find_cards(on), parse_speedups(speedup or ())
     options.import_cost_rules(imports)
@@ -80,12 +80,12 @@ def diff(
     json: options.Json = False,
 ) -> int:
     """List the calls that two logs make differently, by estimated time."""
-    from shapelog.cards import find_card
-    from shapelog.diffing import compare_logs
+    from shapelog._util.text import printable
+    from shapelog.analysis.diffing import compare_logs
+    from shapelog.core.cards import find_card
+    from shapelog.query.select import Selection
     from shapelog.report.estimates import diff_lines, diff_summary, diff_table
     from shapelog.store.places import locate
-    from shapelog.store.select import Selection
-    from shapelog.text import printable
 
     card = None if on is None else find_card(on)
     options.import_cost_rules(imports)

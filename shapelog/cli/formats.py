@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shapelog._util.errors import ShapeLogError
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json
 from shapelog.cli.show import Total
-from shapelog.errors import ShapeLogError
-from shapelog.formats import EXPORTERS
+from shapelog.interop import EXPORTERS
 from shapelog.store.places import LOCAL
 
 ExportFormat = StrEnum("ExportFormat", list(EXPORTERS))  # type: ignore[misc]
@@ -30,8 +30,8 @@ def import_(
     json: options.Json = False,
 ) -> int:
     """Add other tools' logs and profiler traces to a logs folder."""
-    from shapelog.formats.importing import import_files
-    from shapelog.text import plural, printable, table
+    from shapelog._util.text import plural, printable, table
+    from shapelog.interop.importing import import_files
 
     results = list(import_files(sources, logs))
     done = [result for result in results if result.status == "ok"]
@@ -77,10 +77,10 @@ def export(
     """Write signatures for another tool, or as a script that needs only torch."""
     import pyarrow
 
-    from shapelog.formats.exporting import export
-    from shapelog.ranking import ranked
-    from shapelog.store.select import DETAILS
-    from shapelog.text import plural
+    from shapelog._util.text import plural
+    from shapelog.interop.exporting import export
+    from shapelog.query.ranking import ranked
+    from shapelog.query.select import DETAILS
 
     inputs = options.import_cost_rules(imports)
     selected = read(ops, without=DETAILS)

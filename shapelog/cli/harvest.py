@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from shapelog.cards import CARDS
+from shapelog._util.errors import ShapeLogError
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
-from shapelog.errors import ShapeLogError
+from shapelog.core.cards import CARDS
 from shapelog.store.places import LOCAL
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ def models(
     json: options.Json = False,
 ) -> None:
     """List the models that can be harvested."""
-    from shapelog.suites import find_suite
-    from shapelog.text import table
+    from shapelog._util.text import table
+    from shapelog.collect.suites import find_suite
 
     source = find_suite(suite, torchbench)
     names = source.models() + (source.other_models() if everything else [])
@@ -125,11 +125,11 @@ def harvest(
     json: options.Json = False,
 ) -> int:
     """Run models and log every operator call of one step."""
-    from shapelog.harvest.models import Settings, harvest
-    from shapelog.harvest.plan import plan_jobs
-    from shapelog.harvest.target import resolve_target
-    from shapelog.suites import find_suite
-    from shapelog.workers.shards import take_shard
+    from shapelog._util.shards import take_shard
+    from shapelog.collect.harvest.models import Settings, harvest
+    from shapelog.collect.harvest.plan import plan_jobs
+    from shapelog.collect.suites import find_suite
+    from shapelog.collect.target import resolve_target
 
     if models is None:
         if suite != "llm":
@@ -199,9 +199,9 @@ def status(
     json: options.Json = False,
 ) -> None:
     """Show how each run of a harvest went."""
+    from shapelog._util.text import printable
     from shapelog.report.runs import status_summary, status_table
     from shapelog.store.status import filter_statuses, read_statuses
-    from shapelog.text import printable
 
     # A harvest in which every run failed has statuses to show, though it has no logs.
     failed_only = logs is None and read_statuses(LOCAL)
@@ -261,10 +261,10 @@ def record(
     module: Annotated[bool, Option("-m", hidden=True)] = False,  # for a line without the `--`
 ) -> int:
     """Log every operator call of your own script, unchanged."""
-    from shapelog.harvest.models import Settings
-    from shapelog.harvest.script.command import Window, parse_script
-    from shapelog.harvest.script.run import record_script
-    from shapelog.harvest.target import resolve_target
+    from shapelog.collect.harvest.models import Settings
+    from shapelog.collect.record.command import Window, parse_script
+    from shapelog.collect.record.launch import record_script
+    from shapelog.collect.target import resolve_target
     from shapelog.report.runs import script_notes
 
     if name is not None and not (name.strip() and name.isprintable()):

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from shapelog.cards import CARDS
 from shapelog.cli.output import note
 from shapelog.cli.startup import use_system_allocator
+from shapelog.core.cards import CARDS
 
 if TYPE_CHECKING:
-    from shapelog.store.select import Selected
+    from shapelog.query.select import Selected
 
 OPS_HELP = "Name ops (mm, aten.mm.default), families (gemm, conv, sdpa), globs, ids or all."
 CARD_CHOICES = f"{', '.join(CARDS)}, or a TOML file of datasheet rates"
@@ -153,7 +153,7 @@ def import_cost_rules(names: list[str] | None) -> list[Path]:
     """Import the user's modules into this process. Gives their files, which are inputs too."""
     if not names:
         return []
-    from shapelog.workers.imports import import_all, source_files, user_folders
+    from shapelog.process.workers.imports import import_all, source_files, user_folders
 
     with contextlib.redirect_stdout(sys.stderr):  # what they print is no part of our results
         import_all(user_folders(), names)
@@ -162,8 +162,8 @@ def import_cost_rules(names: list[str] | None) -> list[Path]:
 
 def read_logs(logs: str | None, filters: dict[str, str | None], ops: str, **how: Any) -> "Selected":
     """`how` holds any further arguments of `select`."""
-    from shapelog.store.select import Selection, select
-    from shapelog.text import printable
+    from shapelog._util.text import printable
+    from shapelog.query.select import Selection, select
 
     selected = select(locate_logs(logs), Selection(ops=ops, **filters), **how)
     for text in selected.notes:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from shapelog._util.errors import ShapeLogError
+from shapelog._util.text import duration, plural, printable
+from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.settings import Settings
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json
-from shapelog.errors import ShapeLogError
-from shapelog.replay.outcomes import Status
-from shapelog.replay.settings import Settings
-from shapelog.text import duration, plural, printable
 
 if TYPE_CHECKING:
-    from shapelog.profile.findings import Findings
-    from shapelog.replay.results import Result
+    from shapelog.bench.profile.findings import Findings
+    from shapelog.bench.replay.results import Result
 
 MODEL_HELP = "Name one model, as `shapelog models` lists them, or as timm:NAME or hf:ID."
 
@@ -63,13 +63,13 @@ def profile(
     json: options.Json = False,
 ) -> int:
     """Run one model for real, and show where its time goes."""
-    from shapelog.harvest.plan import plan_jobs
-    from shapelog.profile import run
-    from shapelog.profile.findings import Plan
+    from shapelog.bench.profile import plan
+    from shapelog.bench.profile.findings import Plan
+    from shapelog.collect.harvest.plan import plan_jobs
+    from shapelog.collect.suites import find_suite
+    from shapelog.process.workers import WorkerFailure
+    from shapelog.process.workers.gpus import real_device
     from shapelog.report.profiles import graph_table, usage_table
-    from shapelog.suites import find_suite
-    from shapelog.workers import WorkerFailure
-    from shapelog.workers.gpus import real_device
 
     if compile and (replay or signatures):
         raise ShapeLogError("compiled code has no calls to list or replay; leave out --compile")
@@ -85,7 +85,7 @@ def profile(
         device=device, steps=steps, warmup=warmup, threads=threads, compile=compile, trace=trace
     )
     try:
-        findings = run.profile(jobs[0], plan)
+        findings = plan.profile(jobs[0], plan)
     except WorkerFailure as failure:
         note(printable(f"failed: {failure}; try another --dtype, or a smaller --batch-size"))
         return 1
@@ -97,9 +97,9 @@ def profile(
         emit(graph_table(findings.graphs))
     else:
         if replay:
-            replayed = _replay(findings, model, run.replay_settings(plan, budget))
+            replayed = _replay(findings, model, plan.replay_settings(plan, budget))
         medians = {r.id: r.median_us for r in replayed if r.median_us} if replay else None
-        rows = run.records(findings.usages, signatures, medians)
+        rows = plan.records(findings.usages, signatures, medians)
         shown = rows[: options.rows_shown(top, json, len(rows), "rows")]
         if json:
             print_json(shown)
@@ -108,7 +108,7 @@ def profile(
     if findings.failure:
         note(printable(f"failed: {findings.failure}"))
         return 1
-    step = run.mean_and_deviation(findings.step_us)
+    step = plan.mean_and_deviation(findings.step_us)
     summary = (
         f"one step, batch {findings.batch_size}, unprofiled: mean {duration(step['mean_us'])}, "
         f"std {duration(step['std_us'])}, over {plural(steps, 'step')}"
@@ -122,7 +122,7 @@ def profile(
 
 
 def _replay(findings: "Findings", model: str, settings: Settings) -> list["Result"]:
-    from shapelog.profile.run import replay_usages
+    from shapelog.bench.profile.plan import replay_usages
 
     with closing(replay_usages(findings.usages, model, settings)) as batches:
         replayed = [result for [result] in batches]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 from typer.models import OptionInfo
 
-from shapelog.errors import ShapeLogError
+from shapelog._util.errors import ShapeLogError
 
 # How --help shows a comma-separated list: `N,...`, a plural such as `NAMES`, or `GLOB`.
 _LIST_METAVAR = re.compile(r".*,\.\.\.|[A-Z]+S|GLOB")

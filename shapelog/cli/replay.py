@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from shapelog._util.errors import ShapeLogError
+from shapelog._util.globs import split_list
+from shapelog._util.text import plural, printable
+from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.settings import FLAGS, Settings
+from shapelog.bench.replay.stats import RUN_MARGIN
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
-from shapelog.errors import ShapeLogError
-from shapelog.names import split_list
-from shapelog.replay.outcomes import Status
-from shapelog.replay.settings import FLAGS, Settings
-from shapelog.replay.stats import RUN_MARGIN
-from shapelog.text import plural, printable
 
 if TYPE_CHECKING:
-    from shapelog.replay.results import Result
-    from shapelog.replay.run import Replay
+    from shapelog.bench.replay.plan import Replay
+    from shapelog.bench.replay.results import Result
 
 IMPL_HELP = (
     "Run this implementation: aten, compile, sdpa:flash|efficient|cudnn|math, "
@@ -81,11 +81,11 @@ def replay(
     json: options.Json = False,
 ) -> int:
     """Time logged calls, or check and compare implementations on them."""
-    from shapelog.ranking import choose
-    from shapelog.replay.files import ResultsFile
-    from shapelog.replay.gates import tripped_gates
-    from shapelog.replay.impls import parse_impl
-    from shapelog.replay.run import Replay
+    from shapelog.bench.replay.files import ResultsFile
+    from shapelog.bench.replay.gates import tripped_gates
+    from shapelog.bench.replay.impls import parse_impl
+    from shapelog.bench.replay.plan import Replay
+    from shapelog.query.ranking import choose
     from shapelog.report.rerun import rerun_command
     from shapelog.report.results import failure_evidence, records, replay_table
     from shapelog.report.summary import replay_summary
@@ -135,7 +135,7 @@ def _collect(
     job: "Replay", batches: Generator[list["Result"], None, None]
 ) -> tuple[list["Result"], bool]:
     """A result for all that was selected, and whether Ctrl-C cut the replay short."""
-    from shapelog.replay.files import unreached_results, with_unreached
+    from shapelog.bench.replay.files import unreached_results, with_unreached
 
     results: list[Result] = []
     # A debugger's prompt and a bar would write over each other.
@@ -209,9 +209,9 @@ def compare(
     json: options.Json = False,
 ) -> int:
     """Set two saved replays side by side."""
-    from shapelog.replay.compare import compare
-    from shapelog.replay.files import read_results
-    from shapelog.replay.gates import tripped_comparison_gates
+    from shapelog.bench.replay.compare import compare
+    from shapelog.bench.replay.files import read_results
+    from shapelog.bench.replay.gates import tripped_comparison_gates
     from shapelog.report.comparison import comparison_records, comparison_table
 
     # It refuses NaN, which passes the flags' own bounds, and which no row would exceed.

@@ -9,7 +9,7 @@ from shapelog.cli import options
 from shapelog.cli.output import note
 
 if TYPE_CHECKING:
-    from shapelog.store.select import Selected
+    from shapelog.query.select import Selected
 
 
 @options.takes_filters
@@ -24,12 +24,12 @@ def report(
     logs: options.ReadLogs = None,
 ) -> None:
     """Write one HTML page of results, charts and tables, which works offline."""
-    from shapelog.replay.files import read_results
+    from shapelog.bench.replay.files import read_results
+    from shapelog.query.select import Selection
+    from shapelog.query.statuses import selected_statuses
     from shapelog.report.page import write_page
     from shapelog.store.outputs import prepare_output
     from shapelog.store.places import reference_folder
-    from shapelog.store.select import Selection
-    from shapelog.store.selected_statuses import selected_statuses
 
     inputs = options.import_cost_rules(imports)
     saved = None
@@ -56,9 +56,9 @@ def report(
 
 def _patterns(path: Path, filters: dict[str, str | None]) -> "Selected | None":
     """The fused patterns that pass the filters, in both their passes."""
+    from shapelog.query.select import Selection, select
+    from shapelog.query.where import UnknownSize
     from shapelog.store.read import read_patterns
-    from shapelog.store.select import Selection, select
-    from shapelog.store.where import UnknownSize
 
     if not read_patterns(path).num_rows:
         return None

@@ -12,8 +12,8 @@ from shapelog.cli.output import emit, note, print_json
 from shapelog.cli.startup import starts_quickly
 
 if TYPE_CHECKING:
-    from shapelog.ranking import Ranking
-    from shapelog.store.select import Selected
+    from shapelog.query.ranking import Ranking
+    from shapelog.query.select import Selected
 
 
 class Total(StrEnum):
@@ -38,12 +38,12 @@ def show(
     json: options.Json = False,
 ) -> None:
     """List the ops in the logs, the signatures of OPS, or all that is known about one id."""
-    from shapelog.cards import find_card
-    from shapelog.ranking import most_important, ranked
+    from shapelog._util.text import printable
+    from shapelog.core.cards import find_card
+    from shapelog.query.notes import time_notes
+    from shapelog.query.ranking import most_important, ranked
+    from shapelog.query.select import DETAILS, is_id
     from shapelog.report import logs
-    from shapelog.store.notes import time_notes
-    from shapelog.store.select import DETAILS, is_id
-    from shapelog.text import printable
 
     options.import_cost_rules(imports)
     card = None if on is None else find_card(on)
@@ -81,8 +81,8 @@ def _show_patterns(
     selected: "Selected", rows: "Ranking", shown: int, by: str, json: bool, as_pages: bool
 ) -> None:
     """By time, they rank by what fusing would save. `rows` are all of them, not only the shown."""
-    from shapelog.fusion import savings
-    from shapelog.report import logs, patterns
+    from shapelog.analysis.fusion import savings
+    from shapelog.report import logs, regions
 
     found = savings(selected, list(rows.calls))
     shares = [share for _, share in rows]
@@ -92,15 +92,15 @@ def _show_patterns(
         shares = [part / running[-1] if running[-1] else None for part in running]
     if json:
         print_json(
-            logs.signature_record(saving.stats, share, ()) | patterns.pattern_keys(saving)
+            logs.signature_record(saving.stats, share, ()) | regions.pattern_keys(saving)
             for saving, share in zip(found[:shown], shares, strict=False)
         )
     elif as_pages:
         for saving in found:
             details = logs.signature_details(saving.stats, selected)
-            emit([*details, "", *patterns.pattern_details(saving)])
+            emit([*details, "", *regions.pattern_details(saving)])
     else:
-        emit(patterns.pattern_table(found[:shown], selected))
+        emit(regions.pattern_table(found[:shown], selected))
 
 
 def _show_ops(selected: "Selected", by: str, top: int | None, json: bool) -> None:

@@ -42,9 +42,9 @@ def verify(
     json: options.Json = False,
 ) -> int:
     """Rebuild each signature, run it once, and check its outputs against the log."""
-    from shapelog.text import plural, table
-    from shapelog.verify import STATUSES, Bounds, verify
-    from shapelog.workers.gpus import real_device
+    from shapelog._util.text import plural, table
+    from shapelog.process.workers.gpus import real_device
+    from shapelog.rebuild.verify import STATUSES, Bounds, verify
 
     device = real_device(device)
     signatures = [stats.signature for stats in read(ops).call_stats()]

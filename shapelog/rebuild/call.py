@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shapelog import torch_private
-from shapelog.errors import ShapeLogError, first_line
-from shapelog.limits import MAX_TENSOR_BYTES
-from shapelog.ops.triton import is_launch
+from shapelog._torch import internals
+from shapelog._util.errors import ShapeLogError, first_line
+from shapelog._util.limits import MAX_TENSOR_BYTES
+from shapelog._util.trees import leaves
+from shapelog.core.ops.triton import is_launch
+from shapelog.core.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
 from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.inputs import Draft, rules_for
-from shapelog.rebuild.patterns import PatternOp
+from shapelog.rebuild.region_op import PatternOp
 from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
 from shapelog.rebuild.retarget import float_dtype, retarget
 from shapelog.rebuild.tensors import NORMAL, Fill, make_tensor
 from shapelog.rebuild.triton_op import TritonOp, triton_dtype
-from shapelog.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
-from shapelog.trees import leaves
 
 _NOT_DIFFERENTIABLE = ("running_", "save_", "total_weight")
 
@@ -32,18 +32,18 @@ class InvalidInputs(ShapeLogError):
 
 @dataclass(frozen=True)
 class Call:
-    op: torch_private.Op
+    op: internals.Op
     arguments: dict[str, Any]
 
     def run(self) -> Any:
-        return torch_private.call(self.op, self.arguments)
+        return internals.call(self.op, self.arguments)
 
     def written(self) -> list[Tensor]:
-        parameters = torch_private.parameters(self.op)
+        parameters = internals.parameters(self.op)
         return leaves(Tensor, [self.arguments.get(p.name) for p in parameters if p.written])
 
 
-def op_of(signature: Signature) -> torch_private.Op:
+def op_of(signature: Signature) -> internals.Op:
     """What makes the call: one of torch's ops, a pattern's steps, or a Triton kernel."""
     if signature.pattern is not None:
         return PatternOp(signature)
@@ -75,7 +75,7 @@ def rebuild(
     if signature.pattern is not None:  # its casts follow the dtype
         op = op_of(signature)
     _check(signature, op)
-    with torch_private.without_modes(), torch.no_grad(), _seeded(seed, place):
+    with internals.without_modes(), torch.no_grad(), _seeded(seed, place):
         try:
             arguments = _Builder(signature, place, floats_on_meta).arguments(fills)
             if place.type != "meta" or signature.host_side:
@@ -104,9 +104,9 @@ def differentiable_inputs(call: Call) -> list[Tensor]:
     ]
 
 
-def _check(signature: Signature, op: torch_private.Op) -> None:
+def _check(signature: Signature, op: internals.Op) -> None:
     """Everything that can be refused before any memory is taken."""
-    parameters = torch_private.parameters(op)
+    parameters = internals.parameters(op)
     given = signature.arguments
     unknown = set(given) - {p.name for p in parameters}
     missing = {p.name for p in parameters if p.required} - set(given)

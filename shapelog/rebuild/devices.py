@@ -2,7 +2,7 @@
 
 import torch
 
-from shapelog import torch_private
+from shapelog._torch import internals
 
 _ANY_DEVICE = (
     "CompositeExplicitAutograd",
@@ -11,11 +11,11 @@ _ANY_DEVICE = (
 )
 
 
-def lacks_kernel(op: torch_private.Op, device: str) -> bool:
-    if isinstance(op, torch_private.PythonOp):
+def lacks_kernel(op: internals.Op, device: str) -> bool:
+    if isinstance(op, internals.PythonOp):
         return not op.runs_on(device)
     keys = (device.upper(), f"Sparse{device.upper()}", *_ANY_DEVICE)
-    return not any(torch_private.has_kernel(op, key) for key in keys)
+    return not any(internals.has_kernel(op, key) for key in keys)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

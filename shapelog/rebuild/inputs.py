@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from shapelog import torch_private
-from shapelog.errors import ShapeLogError
-from shapelog.ops import op_matcher
-from shapelog.ops.members import OpSet
-from shapelog.ops.names import op_text
+from shapelog._torch import internals
+from shapelog._torch.tensors import distinct_part
+from shapelog._util.errors import ShapeLogError
+from shapelog._util.trees import leaves
+from shapelog.core.ops import op_matcher
+from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.names import op_text
+from shapelog.core.signature import Signature, TensorSpec
 from shapelog.rebuild.devices import lacks_kernel
 from shapelog.rebuild.tensors import NORMAL, Fill, assign
-from shapelog.signature import Signature, TensorSpec
-from shapelog.tensors import distinct_part
-from shapelog.trees import leaves
 
 
 class Draft(Mapping[str, Any]):
@@ -109,7 +109,7 @@ def from_forward(draft: Draft, op: Any, results: str, **given: Any) -> None:
     if lacks_kernel(op, draft.signature.device):  # so it cannot run the backward op either
         return
     known = {**draft, **given}
-    names = [p.name for p in torch_private.parameters(op)]
+    names = [p.name for p in internals.parameters(op)]
     with torch.enable_grad():  # some kernels save nothing otherwise
         outputs = op(**{name: known[name] for name in names if name in known})
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)

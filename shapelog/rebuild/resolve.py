@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from shapelog import torch_private
-from shapelog.errors import ShapeLogError
-from shapelog.ops import packet_of
-from shapelog.signature import DTYPES, Symbol
-from shapelog.torch_private import OpOverload
+from shapelog._torch import internals
+from shapelog._torch.internals import OpOverload
+from shapelog._util.errors import ShapeLogError
+from shapelog.core.ops import packet_of
+from shapelog.core.signature import DTYPES, Symbol
 
 RENAMED = {"aten.sum.SymInt": "aten.sum.dim_IntList"}
 _NAME = re.compile(r"(\w+)\.(\w+)\.(\w+)", re.ASCII)
@@ -54,7 +54,7 @@ def overloads_of(name: str) -> list[OpOverload]:
 @functools.cache
 def _ops_by_packet() -> dict[str, list[str]]:
     packets: dict[str, list[str]] = {}
-    for op in sorted(torch_private.registered_ops(), key=lambda op: (len(op), op)):
+    for op in sorted(internals.registered_ops(), key=lambda op: (len(op), op)):
         packets.setdefault(packet_of(op), []).append(op)
     return packets
 
@@ -69,9 +69,9 @@ def resolve_op(name: str) -> OpOverload:
     if op is None:
         raise CannotRebuild(f"{name} is not defined; name its module with --import")
     words = [rest.partition(".")[0]]
-    words += [p.name for p in torch_private.parameters(op) if "str" in p.type]
+    words += [p.name for p in internals.parameters(op) if "str" in p.type]
     reaches_out = _OUTSIDE_NAMESPACES.fullmatch(namespace) or any(map(_OUTSIDE_WORDS.search, words))
-    if reaches_out or not torch_private.is_dispatched(op):
+    if reaches_out or not internals.is_dispatched(op):
         raise CannotRebuild(f"{name} is refused: it may touch files, the network or the terminal")
     return op
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from shapelog.errors import unknown
-from shapelog.signature import DTYPES, Signature, Symbol, TensorSpec, Value, short_dtype
+from shapelog._util.errors import unknown
+from shapelog.core.signature import DTYPES, Signature, Symbol, TensorSpec, Value, short_dtype
 
 _ALWAYS_ON_CPU = {"lengths", "batch_sizes", "tensor_indices_or_sections"}
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shapelog._torch.tensors import distinct_part
+from shapelog.core.signature import DTYPES, Summary, TensorSpec
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
-from shapelog.signature import DTYPES, Summary, TensorSpec
-from shapelog.tensors import distinct_part
 
 # Drawing is slow on a CPU, so long tensors repeat a block. A prime, so that rows still differ.
 _BLOCK = 1_000_003

@@ -3,11 +3,15 @@
 import sys
 from typing import Any
 
+from shapelog._torch.internals import Parameter, PythonOp
+from shapelog.capture.triton_launches import LAUNCH_OPTIONS
+from shapelog.capture.triton_launches.kernels import (
+    find_kernels,
+    is_interpreted,
+    written_parameters,
+)
+from shapelog.core.signature import Signature
 from shapelog.rebuild.resolve import CannotRebuild
-from shapelog.signature import Signature
-from shapelog.torch_private import Parameter, PythonOp
-from shapelog.triton_launches import LAUNCH_OPTIONS
-from shapelog.triton_launches.kernels import find_kernels, is_interpreted, written_parameters
 
 
 class TritonOp(PythonOp):

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from shapelog.ops.brief import SHORT_ID
-from shapelog.replay.compare import Comparison, function_changes
-from shapelog.replay.outcomes import Status
-from shapelog.replay.results import Result
-from shapelog.replay.stats import Verdict
-from shapelog.replay.totals import by_position, total
+from shapelog._util.text import duration, percent, plural, wrap
+from shapelog.bench.replay.compare import Comparison, function_changes
+from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.results import Result
+from shapelog.bench.replay.stats import Verdict
+from shapelog.bench.replay.totals import by_position, total
+from shapelog.core.ops.brief import SHORT_ID
 from shapelog.report.results import (
     SHOWN,
     outcome_cells,
@@ -18,7 +19,6 @@ from shapelog.report.results import (
     speedup_text,
     trouble_text,
 )
-from shapelog.text import duration, percent, plural, wrap
 
 
 def comparison_records(comparison: Comparison) -> list[dict[str, Any]]:

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from shapelog.diffing import Change, Comparison
-from shapelog.estimates import Estimate
-from shapelog.ops import packet_of
-from shapelog.ops.brief import SHORT_ID, brief, short_op
-from shapelog.signature import Signature
-from shapelog.signature.caveats import Bearing, bearing_on
-from shapelog.store.notes import some_ops
-from shapelog.text import duration, plural, table, wrap
+from shapelog._util.text import duration, plural, table, wrap
+from shapelog.analysis.diffing import Change, Comparison
+from shapelog.analysis.estimates import Estimate
+from shapelog.core.caveats import Bearing, bearing_on
+from shapelog.core.ops import packet_of
+from shapelog.core.ops.brief import SHORT_ID, brief, short_op
+from shapelog.core.signature import Signature
+from shapelog.query.notes import some_ops
 
 _MOST_FAMILIES = 4
 _NUMBERS = ("batch", "length", "TP", "time", "interval", "GiB", "reserved", "gain")

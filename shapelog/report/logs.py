@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shapelog.cards import card_named, short_name
-from shapelog.estimator.calls import codes
-from shapelog.ops import family_record
-from shapelog.ops.brief import SHORT_ID, brief, main_dtype, short_op, size_cells, some_models
-from shapelog.ops.family import Columns
-from shapelog.ranking import Ranking
-from shapelog.signature import TensorSpec
-from shapelog.store.calls import CallStats, CallTable, RunSizes
-from shapelog.store.select import Selected
-from shapelog.text import duration, percent, quantity, table, width, wrap
+from shapelog._util.text import duration, percent, quantity, table, width, wrap
+from shapelog.core.cards import card_named, short_name
+from shapelog.core.ops import family_record
+from shapelog.core.ops.brief import SHORT_ID, brief, main_dtype, short_op, size_cells, some_models
+from shapelog.core.ops.family import Columns
+from shapelog.core.signature import TensorSpec
+from shapelog.costmodel.calls import codes
+from shapelog.query.calls import CallStats, CallTable, RunSizes
+from shapelog.query.ranking import Ranking
+from shapelog.query.select import Selected
 
 _TEXT_COLUMNS = ("id", "op", "inputs", "dtype", "mask", "models")
 _ROOM_FOR_MODELS = 12

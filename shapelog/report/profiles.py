@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shapelog.ops.brief import SHORT_ID, short_op
-from shapelog.profile.findings import CompiledGraph
-from shapelog.text import duration, quantity, table
+from shapelog._util.text import duration, quantity, table
+from shapelog.bench.profile.findings import CompiledGraph
+from shapelog.core.ops.brief import SHORT_ID, short_op
 
 _PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from shapelog.replay.run import Replay
-from shapelog.replay.settings import FLAGS, Settings
+from shapelog.bench.replay.plan import Replay
+from shapelog.bench.replay.settings import FLAGS, Settings
 from shapelog.store.places import reference_folder
 
 # They judge a whole replay, or would make the rerun take minutes.

@@ -4,13 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from shapelog.ops.brief import SHORT_ID, short_op, some_models
-from shapelog.replay.outcomes import Checked, Status
-from shapelog.replay.results import COLUMNS, NOT_REACHED, RAW_FIELDS, Result, fill_shares, stop_text
-from shapelog.replay.stats import Verdict
-from shapelog.replay.totals import by_signature
-from shapelog.signature import DTYPES
-from shapelog.text import duration, markdown_table, plural, printable, table, wrap
+from shapelog._util.text import duration, markdown_table, plural, printable, table, wrap
+from shapelog.bench.replay.outcomes import Checked, Status
+from shapelog.bench.replay.results import (
+    COLUMNS,
+    NOT_REACHED,
+    RAW_FIELDS,
+    Result,
+    fill_shares,
+    stop_text,
+)
+from shapelog.bench.replay.stats import Verdict
+from shapelog.bench.replay.totals import by_signature
+from shapelog.core.ops.brief import SHORT_ID, short_op, some_models
+from shapelog.core.signature import DTYPES
 
 _WORDS = ("id", "op", "shape", "impl", "verdict", "status", "checked", "function", "note")
 _ELASTIC = ("shape", "impl", "function")

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from shapelog.cards import CARDS
-from shapelog.signature import Signature
-from shapelog.signature.caveats import Caveat
+from shapelog._util.text import plural, printable, table, wrap
+from shapelog.core.cards import CARDS
+from shapelog.core.caveats import Caveat
+from shapelog.core.signature import Signature
 from shapelog.store.status import Status
-from shapelog.text import plural, printable, table, wrap
 
 _NUMBERS = ("batch", "length", "TP", "calls", "seconds")
 _OPTIONAL = ("length", "TP", "card")  # left out where no run has one

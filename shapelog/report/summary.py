@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from shapelog.replay.outcomes import Status
-from shapelog.replay.results import Result, stop_text
-from shapelog.replay.totals import Total, by_position, regressions, total, total_us
+from shapelog._util.text import duration, markdown_table, percent, plural, table, wrap
+from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.results import Result, stop_text
+from shapelog.bench.replay.totals import Total, by_position, regressions, total, total_us
 from shapelog.report.results import SHOWN, shape_title, speedup_text, trouble_text, was_checked
-from shapelog.text import duration, markdown_table, percent, plural, table, wrap
 
 _MODELS_SHOWN = 12
 

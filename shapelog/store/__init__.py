@@ -1,1 +1,1 @@
-"""Logs on disk: the Parquet schema, and writing, reading and selecting rows."""
+"""Logs and statuses on disk: their Parquet schema, and reading, writing and migrating them."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
+from shapelog.core.run import is_own_file
 from shapelog.store.log_file import open_log, read_file, runs_in
-from shapelog.store.run import is_own_file
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shapelog.errors import ShapeLogError, first_line
-from shapelog.ops import user_costs_json
-from shapelog.ops.cost import Costs
-from shapelog.ops.user_rules import has_user_rule, parse_user_costs
-from shapelog.signature import Signature
+from shapelog._util.errors import ShapeLogError, first_line
+from shapelog.core.ops import user_costs_json
+from shapelog.core.ops.cost import Costs
+from shapelog.core.ops.user_rules import has_user_rule, parse_user_costs
+from shapelog.core.signature import Signature
 from shapelog.store.schema import (
     COST_COLUMNS,
     DESCRIPTIVE_COLUMNS,

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shapelog.limits import check_parquet_size
-from shapelog.ops.families import RULES_VERSION
+from shapelog._util.atomic import until_changed
+from shapelog._util.limits import check_parquet_size
+from shapelog.core.ops.families import RULES_VERSION
 from shapelog.store.columns import conform, is_in
 from shapelog.store.derive import SOURCE_COLUMNS, derive, with_column
-from shapelog.store.files import until_changed
 from shapelog.store.parquet import open_parquet
 from shapelog.store.places import STATUS_FOLDER
 from shapelog.store.schema import (

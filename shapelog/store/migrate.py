@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shapelog.errors import ShapeLogError
-from shapelog.ops.families import RULES_VERSION
-from shapelog.ops.user_rules import STORED_SIZES
+from shapelog._util.errors import ShapeLogError
+from shapelog.core.ops.families import RULES_VERSION
+from shapelog.core.ops.user_rules import STORED_SIZES
 from shapelog.store.derive import with_column
 from shapelog.store.log_file import (
     FOOTER_PATTERNS,

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from shapelog.errors import ShapeLogError
-from shapelog.store.files import behind_links, prepare_file
+from shapelog._util.atomic import behind_links, prepare_file
+from shapelog._util.errors import ShapeLogError
 from shapelog.store.places import STATUS_FOLDER
 from shapelog.store.read import open_log
 

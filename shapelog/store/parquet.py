@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shapelog.errors import ShapeLogError, first_line
-from shapelog.limits import OverLimit, check_parquet_size
-from shapelog.store.files import atomic, until_changed
+from shapelog._util.atomic import atomic, until_changed
+from shapelog._util.errors import ShapeLogError, first_line
+from shapelog._util.limits import OverLimit, check_parquet_size
 
 _KEY = b"shapelog"
 

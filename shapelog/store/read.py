@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shapelog.errors import ShapeLogError
+from shapelog._util.errors import ShapeLogError
 from shapelog.store.copies import repeats
 from shapelog.store.log_file import Kind, open_log, read_file
 from shapelog.store.places import log_files

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock
 
-from shapelog.errors import ShapeLogError
-from shapelog.signature.caveats import Caveat
+from shapelog._util.atomic import prepare_folder
+from shapelog._util.errors import ShapeLogError
+from shapelog.core.caveats import Caveat
+from shapelog.core.run import OPS_MARK, Entry, Run, is_own_file
 from shapelog.store.columns import lists_hold
-from shapelog.store.files import prepare_folder
 from shapelog.store.log_file import Kind, open_log, read_file, runs_in
 from shapelog.store.migrate import migrate, migrate_folder
 from shapelog.store.places import STATUS_FOLDER, log_files
-from shapelog.store.run import OPS_MARK, Entry, Run, is_own_file
 from shapelog.store.schema import SCHEMA
 from shapelog.store.status import amend_statuses
 from shapelog.store.write import write_log

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from shapelog.ops import family_of, user_costs_json
-from shapelog.ops.cost import Costs
-from shapelog.ops.user_rules import STORED_SIZES, parse_user_costs
-from shapelog.signature import Signature
-from shapelog.store.run import Entry, Run
+from shapelog.core.ops import family_of, user_costs_json
+from shapelog.core.ops.cost import Costs
+from shapelog.core.ops.user_rules import STORED_SIZES, parse_user_costs
+from shapelog.core.run import Entry, Run
+from shapelog.core.signature import Signature
 
 FORMAT = 3
 _SHAPES = pa.list_(pa.list_(pa.int64()))

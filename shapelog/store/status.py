@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shapelog.errors import ShapeLogError, first_line
-from shapelog.names import match_names, split_list
-from shapelog.store.files import atomic, prepare_folder
-from shapelog.store.matching import match_models, wanted_sizes
+from shapelog._util.atomic import atomic, prepare_folder
+from shapelog._util.errors import ShapeLogError, first_line
+from shapelog._util.globs import match_names, split_list
+from shapelog.core.run import Run
+from shapelog.query.matching import match_models, wanted_sizes
 from shapelog.store.places import STATUS_FOLDER
-from shapelog.store.run import Run
 
 _FORMAT = 3
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shapelog.errors import ShapeLogError
-from shapelog.store.files import prepare_folder
+from shapelog._util.atomic import prepare_folder
+from shapelog._util.errors import ShapeLogError
+from shapelog.core.run import Entry, Run
 from shapelog.store.log_file import Kind, open_log
 from shapelog.store.migrate import write_rows
 from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.read import read_rows
-from shapelog.store.run import Entry, Run
 from shapelog.store.schema import to_table
 
 

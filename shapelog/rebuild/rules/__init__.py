@@ -3,24 +3,24 @@
 # Rules run in this order, but those of `saved` come last.
 from shapelog.rebuild.rules import (
     domains,
+    fused,
     groups,
     indexing,
     linalg,
     losses,
     masks,
-    patterns,
     saved,
     segments,
 )
 
 __all__ = [
     "domains",
+    "fused",
     "groups",
     "indexing",
     "linalg",
     "losses",
     "masks",
-    "patterns",
     "saved",
     "segments",
 ]

@@ -6,9 +6,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from shapelog._torch.tensors import distinct_part
 from shapelog.rebuild.inputs import Draft, is_summarised, rule, spread
 from shapelog.rebuild.tensors import assign, spaced_draw
-from shapelog.tensors import distinct_part
 
 
 @rule("embedding _embedding_bag _embedding_bag_forward_only")

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from shapelog._torch.tensors import distinct_part
+from shapelog.core.signature import Mask, TensorSpec
 from shapelog.rebuild.inputs import Draft, rule
 from shapelog.rebuild.tensors import assign
-from shapelog.signature import Mask, TensorSpec
-from shapelog.tensors import distinct_part
 
 
 @rule("*attention*")

@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from shapelog.ops import bare_name
+from shapelog._torch.internals import OpOverload
+from shapelog.core.ops import bare_name
 from shapelog.rebuild.inputs import Draft, change, from_forward, probability, rule
 from shapelog.rebuild.resolve import resolve_op
-from shapelog.torch_private import OpOverload
 
 aten = torch.ops.aten
 saved_rule = functools.partial(rule, saved=True)

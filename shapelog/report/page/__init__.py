@@ -13,14 +13,14 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from shapelog.replay.files import Saved
+from shapelog._util.atomic import atomic
+from shapelog.bench.replay.files import Saved
+from shapelog.core.caveats import Bearing, Caveat, bearing_on
+from shapelog.query.select import Selected
 from shapelog.report.page.calls import pack_calls
-from shapelog.report.page.patterns import pack_patterns
+from shapelog.report.page.regions import pack_patterns
 from shapelog.report.page.results import pack_results
 from shapelog.report.page.runs import pack_runs
-from shapelog.signature.caveats import Bearing, Caveat, bearing_on
-from shapelog.store.files import atomic
-from shapelog.store.select import Selected
 from shapelog.store.status import Status
 
 _FOLDER = Path(__file__).parent

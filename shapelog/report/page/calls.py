@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shapelog.estimator.calls import Array
-from shapelog.store.calls import masks_of
+from shapelog._util.text import plural
+from shapelog.costmodel.calls import Array
+from shapelog.query.calls import masks_of
+from shapelog.query.select import Selected
+from shapelog.query.where import row_sizes
 from shapelog.store.columns import take_rows
 from shapelog.store.derive import SOURCE_COLUMNS
-from shapelog.store.select import Selected
-from shapelog.store.where import row_sizes
-from shapelog.text import plural
 
 # Beyond these, a page would take too long to open and to filter.
 MOST_SIGNATURES = 100_000

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shapelog.ops import family_of
-from shapelog.replay.files import Saved
-from shapelog.replay.outcomes import Status
-from shapelog.replay.results import Result, stop_text
+from shapelog.bench.replay.files import Saved
+from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.results import Result, stop_text
+from shapelog.core.ops import family_of
 from shapelog.report.page.calls import main_dtypes
 
 _FIELDS = """id mask op signature shape count models model_counts impl position status reason

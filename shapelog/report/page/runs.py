@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shapelog.store.run import OPS_MARK
-from shapelog.store.select import Selected
+from shapelog.core.run import OPS_MARK
+from shapelog.query.select import Selected
 from shapelog.store.status import Status
 
 _SHARED = (  # by a run's rows and its status

@@ -1,0 +1,1 @@
+"""Benchmarks of shapelog itself, each against its targets."""

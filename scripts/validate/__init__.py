@@ -1,0 +1,1 @@
+"""Comparisons with torch's own code, and with what others recorded on real GPUs."""

@@ -1,0 +1,1 @@
+"""Answers about whole runs: their estimated times, and how two of them differ."""

@@ -1,0 +1,1 @@
+"""Running rebuilt calls: `correctness/` judges, `timers/` times, and `replay/` drives both."""

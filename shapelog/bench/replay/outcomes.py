@@ -1,0 +1,83 @@
+"""What a replay finds out about one implementation of one call. Enums are stored as their text."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from shapelog.bench.timers import Timing
+
+
+class Status(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    WRONG = "wrong"
+
+
+class Checked(StrEnum):
+    """How much of a result was compared with the baseline's."""
+
+    FULL = "full"
+    PARTIAL = "partial"
+    NONE = "none"
+
+
+class Reason(StrEnum):
+    """The reasons that are shapelog's own. The others are the words of torch or of a kernel."""
+
+    OVER_BUDGET = "over --budget"
+    DECLINED = "it returned NotImplemented"
+    BASELINE_VARIES = "cannot be checked: the baseline's own result varies"
+    NOT_JUDGED = "not judged"
+    NO_BASELINE = "with no verdict, as the baseline was not timed"
+    ONE_PASS = "a kernel with its own backward pass gets its verdict on the backward row"
+    SIMULATED = "a simulated process gives no times; --check-only runs without them"
+
+
+class Refused(Exception):
+    """The call cannot be made here. Its row is skipped, which is no failure."""
+
+    def measurement(self) -> "Measurement":
+        return Measurement(Status.SKIPPED, str(self))
+
+
+class Wrong(Refused):
+    """The kernel did what no kernel may, whatever its results."""
+
+    def measurement(self) -> "Measurement":
+        return Measurement(Status.WRONG, str(self), checked=Checked.FULL)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The outcome of comparing an implementation's results with the baseline's."""
+
+    status: Status
+    checked: Checked
+    reason: str | None = None  # why it is not ok, or else why it is not fully checked
+
+
+@dataclass
+class Measurement:
+    status: Status = Status.OK
+    reason: str | None = None
+    over_budget: bool = False
+    checked: Checked = Checked.NONE
+    check_note: str | None = None
+    traceback: str | None = None
+    output: str | None = None
+    samples_us: list[float] = field(default_factory=list)  # sample i of each impl is from round i
+    timing: Timing | None = None
+    timer_fallback: str | None = None  # why a better timer was not used
+    compile_seconds: float | None = None
+    with_forward: bool = False  # a backward call's samples include its forward pass
+    has_own_backward: bool = False  # so these samples of a forward pass may hold more or less work
+    instructions_by_function: dict[str, float] = field(default_factory=dict)  # for one call
+
+
+def not_judged(cause: str, traceback: str | None = None) -> Measurement:
+    """For a kernel that the checks could not be finished on, through no fault of its own."""
+    return Measurement(Status.SKIPPED, f"{Reason.NOT_JUDGED}, as {cause}", traceback=traceback)
+
+
+def over_budget(detail: str) -> Measurement:
+    return Measurement(Status.SKIPPED, f"{Reason.OVER_BUDGET}: {detail}", over_budget=True)

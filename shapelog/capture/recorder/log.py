@@ -1,0 +1,96 @@
+"""`ShapeLog`: the recorder as users meet it."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from shapelog._torch import internals
+from shapelog._util.atomic import prepare_file
+from shapelog.capture.recorder.mode import Recorder
+from shapelog.capture.recorder.provenance import describe_run
+from shapelog.capture.recorder.summary import readable
+from shapelog.core.ops import op_matcher
+from shapelog.core.ops.names import op_text
+from shapelog.core.run import is_simulated_process
+
+
+class ShapeLog(Recorder):
+    """Counts the operator calls made inside a `with` block.
+
+    The thread that enters the block is recorded, along with autograd's threads. Results and the
+    random stream are unchanged. `logs` gives the counts so far, by op and signature.
+
+    Example:
+        >>> with ShapeLog("mine.parquet", specific_ops=["gemm"]) as log:
+        ...     model(inputs).sum().backward()
+        >>> log.logs["aten.mm.default"].most_common(3)
+
+    Args:
+        log_path: Where to save the counts as Parquet on exit. If the block raises, the log is
+            marked `partial`. It then goes to `_partial/` beside the path if a whole log is there.
+        specific_ops: Record only these: ops from `torch.ops`, or names such as `"mm"` or `"sdpa"`.
+        values: Whether to keep what rebuilding needs to know of the inputs' values: a summary of
+            each integer and boolean tensor, the structure of attention masks, and group sizes.
+        fused: Whether to find fused patterns too, such as RMSNorm. They are saved beside the
+            calls, and `logs["fused.rms_norm"]` gives them. Iterating over `logs` does not.
+
+    Raises:
+        ShapeLogError: On entry, if `log_path` cannot be written.
+    """
+
+    def __init__(
+        self,
+        log_path: str | os.PathLike[str] | None = None,
+        specific_ops: Iterable[Any] | str | None = None,
+        *,
+        values: bool = True,
+        fused: bool = False,
+    ) -> None:
+        self._op_names = _op_names(specific_ops)
+        wanted = None
+        if self._op_names is not None:
+            wanted = op_matcher(self._op_names) if self._op_names else lambda _: False
+        peek = readable if values and not is_simulated_process() else None
+        super().__init__(wanted, peek, fused)
+        self._path = None if log_path is None else Path(log_path).expanduser().absolute()
+
+    def __enter__(self) -> Self:
+        if self._path is not None:
+            prepare_file(self._path)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        compiled = internals.has_compiled_graphs()
+        error = exception[1]
+        is_whole = error is None or (isinstance(error, SystemExit) and not error.code)
+        if self._path is not None:
+            caveats = {"compiled": compiled, "partial": not is_whole}
+            self._save(self._path, tuple(name for name in caveats if caveats[name]))
+        if compiled:
+            warnings.warn(
+                "this process uses torch.compile: eager calls and library calls from compiled "
+                "code were recorded, fused kernels were not; to record every call, use "
+                "torch.compiler.set_stance('force_eager')",
+                stacklevel=2,
+            )
+
+    def _save(self, path: Path, caveats: tuple[str, ...]) -> None:
+        from shapelog.store.replacing import save_log  # pyarrow takes a while to import
+
+        entries = self.entries()
+        execution = "simulated" if is_simulated_process() else "real"
+        known = {"suite": "user", "model": path.stem, "ops": self._op_names, "caveats": caveats}
+        saved = save_log(path, describe_run(entries, execution=execution, **known), entries)
+        if saved != path:
+            warnings.warn(f"kept {path}; the block raised, and its log is {saved}", stacklevel=3)
+
+
+def _op_names(ops: Any) -> str | None:
+    if ops is None or isinstance(ops, str):
+        return ops
+    if callable(ops):  # one op
+        return op_text(ops)
+    return ",".join(sorted(map(op_text, ops)))

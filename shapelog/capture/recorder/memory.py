@@ -1,0 +1,48 @@
+"""The most GPU memory that a program has held, whatever it does to torch's statistics."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+import torch
+
+from shapelog._torch import allocator
+
+
+class Peaks(NamedTuple):
+    """In bytes, on the device that held most. Neither includes the CUDA context."""
+
+    allocated: int
+    reserved: int
+
+
+class PeakWatch:
+    """Keeps the allocator's peaks since `restart`, across the program's own resets."""
+
+    def __init__(self) -> None:
+        self._earlier = Peaks(0, 0)
+
+    @contextmanager
+    def watching(self) -> Iterator[Self]:
+        with allocator.before_peak_resets(self._keep):
+            yield self
+
+    def read(self) -> Peaks | None:
+        """None if the program has not used CUDA."""
+        if not torch.cuda.is_initialized():
+            return None
+        peaks = [self._earlier, *map(_peaks_on, range(torch.cuda.device_count()))]
+        return Peaks(*map(max, zip(*peaks, strict=True)))
+
+    def restart(self) -> None:
+        for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            torch.cuda.reset_peak_memory_stats(device)
+        self._earlier = Peaks(0, 0)
+
+    def _keep(self) -> None:
+        self._earlier = self.read() or self._earlier
+
+
+def _peaks_on(device: int) -> Peaks:
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    return Peaks(*(statistics[f"{kind}_bytes"]["all"]["peak"] for kind in Peaks._fields))

@@ -1,0 +1,78 @@
+"""What a script's journal amounts to, given how the script ended."""
+
+from dataclasses import dataclass, replace
+
+from shapelog._util.text import plural
+from shapelog.collect.job import Failure
+from shapelog.collect.record.command import Window
+from shapelog.collect.record.journal import Journal
+from shapelog.core.caveats import Caveat
+from shapelog.core.run import Entry, without_meta
+
+
+@dataclass(frozen=True)
+class Ending:
+    entries: list[Entry]
+    failure: Failure | None
+    is_partial: bool
+    failed_call: Entry | None
+    notes: list[str]
+    steps: int | None  # that the entries hold, if any
+
+
+def judge_ending(
+    journal: Journal, window: Window, failure: Failure | None, crashed: bool
+) -> Ending:
+    if window.is_closed(journal.steps_done):
+        failure = None  # whatever the script made of being stopped
+    notes = []
+    steps = journal.steps_done - window.skip
+    is_short = not window.is_whole and steps < (window.steps or 1)
+    if is_short and failure is None:
+        done = f"the script ended after {plural(journal.steps_done, f'{window.step} step')}"
+        if steps > 0:
+            notes.append(f"{done}, so the log holds {steps} of the {window.steps} asked for")
+        elif window.step == "optimizer" and not journal.steps_done:
+            failure = Failure("NoSteps", f"{done}; --step forward serves inference scripts")
+        else:
+            failure = Failure("NoSteps", f"{done}; lower --skip")
+
+    everything = [row.entry for row in journal.rows if row.entry.count and steps >= 0]
+    entries = without_meta(everything)
+    if on_meta := sum(e.count for e in everything) - sum(e.count for e in entries):
+        notes.append(f"left out {plural(on_meta, 'call')} on meta tensors, which do no work")
+
+    failed_call = None
+    if failure is not None:
+        for call in _unfinished_calls(journal, crashed):
+            entries, failed_call = _with_call(entries, call), call
+    if failure is None and not entries and not journal.facts.calls_seen:
+        reason = "the script called no operator, unless in another process, which is not recorded"
+        failure = Failure("NoOps", reason)
+    is_partial = failure is not None or is_short
+    return Ending(entries, failure, is_partial, failed_call, notes, steps if steps > 0 else None)
+
+
+def _unfinished_calls(journal: Journal, crashed: bool) -> list[Entry]:
+    """A run that was stopped is always inside some call, which matters only if it never returns."""
+    if journal.facts.raised is not None:
+        return [replace(journal.facts.raised, count=1, caveats=(Caveat.FAILED,))]
+    rows = [row for row in journal.rows if row.running and (crashed or not row.entry.count)]
+    return [replace(row.entry, count=1, caveats=(Caveat.FAILED,)) for row in rows]
+
+
+def _with_call(entries: list[Entry], call: Entry) -> list[Entry]:
+    """Every row of its signature takes its values, so that an export finds those that failed."""
+    kept = []
+    for entry in entries:
+        if entry.signature != call.signature:
+            kept.append(entry)
+            continue
+        call = replace(call, signature=replace(call.signature, outputs=entry.signature.outputs))
+        if (entry.phase, entry.tf32) == (call.phase, call.tf32):
+            call = replace(
+                entry, signature=call.signature, count=entry.count + 1, caveats=call.caveats
+            )
+        else:
+            kept.append(replace(entry, signature=call.signature))
+    return [*kept, call]

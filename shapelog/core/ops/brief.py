@@ -1,0 +1,50 @@
+"""A signature in a few words, in its field's terms."""
+
+import functools
+from typing import Any
+
+from shapelog.core.ops.cost import family_sizes
+from shapelog.core.ops.families import family_record
+from shapelog.core.ops.names import packet_of
+from shapelog.core.signature import Signature
+
+SHORT_ID = 8  # digits of an id that tables show, and that OPS accepts
+_MOST_TENSORS = 3
+
+
+@functools.cache
+def short_op(op: str) -> str:
+    """`aten._scaled_dot_product_flash_attention_backward.default` gives `flash_bwd`."""
+    name = packet_of(op).removeprefix("aten.")
+    for long, short in family_record(op).abbreviations.items():
+        name = name.replace(long, short)
+    return name
+
+
+def size_cells(signature: Signature) -> dict[str, Any]:
+    """Table cells by header. Empty for a call whose family has no named sizes for it."""
+    columns, sizes = family_record(signature.op).columns, family_sizes(signature)
+    return columns.cells(sizes) if columns and sizes else {}
+
+
+def main_dtype(signature: Signature) -> str:
+    tensors = (*signature.input_tensors, *signature.output_tensors)
+    candidates = [tensor for tensor in tensors if tensor.is_floating] or tensors
+    return candidates[0].dtype if candidates else ""
+
+
+def brief(signature: Signature) -> str:
+    """`2048x768x3072 NT bf16`, or for most ops their tensors."""
+    columns, cells = family_record(signature.op).columns, size_cells(signature)
+    if columns and cells:
+        return f"{columns.brief(cells)} {main_dtype(signature)}"
+    tensors = signature.input_tensors or signature.output_tensors
+    words = [f"{t.dtype}[{','.join(map(str, t.shape))}]" for t in tensors[:_MOST_TENSORS]]
+    if len(tensors) > _MOST_TENSORS:
+        words.append(f"+{len(tensors) - _MOST_TENSORS}")
+    return " ".join(words)
+
+
+def some_models(models: list[str], most: int = 1) -> str:
+    text = ", ".join(models[:most])
+    return f"{text} +{len(models) - most}" if len(models) > most else text

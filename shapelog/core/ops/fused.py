@@ -1,0 +1,78 @@
+"""Fused patterns: runs of calls, such as an RMSNorm's, that one kernel could replace."""
+
+from dataclasses import replace
+
+from shapelog.core.ops.arguments import Arguments, Unknown
+from shapelog.core.ops.family import Family, Sizes
+from shapelog.core.ops.gemm import GEMM
+from shapelog.core.ops.members import OpSet
+from shapelog.core.signature import Signature, TensorSpec, contiguous_strides
+from shapelog.core.signature.region import GRAD_OUTPUT
+
+_IN_TORCH = """add sub mul div pow neg sqrt rsqrt reciprocal exp sigmoid tanh erf mean sum mm
+    cat stack clone reshape squeeze unsqueeze t transpose permute select split split_with_sizes
+    unbind eq masked_fill gather bitwise_not log_softmax rms_norm complex view_as_complex
+    view_as_real"""
+# All that a pattern's steps can call, and where in `torch` each is. A log names only the keys.
+STEP_FUNCTIONS = {
+    **{name: name for name in _IN_TORCH.split()},
+    "to": "Tensor.to",
+    "expand": "Tensor.expand",
+    "silu": "nn.functional.silu",
+    "gelu": "nn.functional.gelu",
+    "linalg_vector_norm": "linalg.vector_norm",
+    "slice": "ops.aten.slice.Tensor",
+    "nll_loss": "ops.aten.nll_loss.default",
+    "nll_loss2d": "ops.aten.nll_loss2d.default",
+}
+PICK = "pick"  # the one other step: an item of an earlier step's list of results
+
+
+def is_backward(signature: Signature) -> bool:
+    return signature.pattern is not None and GRAD_OUTPUT in signature.arguments
+
+
+def backward_of(forward: Signature) -> Signature:
+    """It takes the output's gradient too, and returns those of the inputs. It has no members."""
+    assert forward.pattern is not None
+    gradients = tuple(_dense(forward.arguments[name]) for name in forward.pattern.requires_grad)
+    return replace(
+        forward,
+        inputs=(*forward.inputs, (GRAD_OUTPUT, forward.outputs[0])),
+        outputs=gradients,
+        pattern=replace(forward.pattern, members=()),
+    )
+
+
+def _dense(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.shape, spec.dtype, contiguous_strides(spec.shape), spec.device)
+
+
+def _sizes(args: Arguments) -> Sizes:
+    """The first input as a table: `m` rows of `n` elements."""
+    tensors = args.signature.input_tensors
+    if not tensors or not tensors[0].shape or not tensors[0].numel:
+        raise Unknown("rows")
+    return {"m": tensors[0].numel // tensors[0].shape[-1], "n": tensors[0].shape[-1]}
+
+
+def _flops(args: Arguments) -> int:
+    """Those of its GEMMs, which a fused kernel has to do as well."""
+    assert GEMM.flops is not None
+    products = [call for call in args.signature.members if call.op in GEMM.members]
+    if not products:
+        raise Unknown("flops")
+    return sum(GEMM.flops(Arguments(product)) for product in products)
+
+
+# A pattern has no overload, unlike an op of a library that is itself named `fused`.
+FUSED = Family("fused", OpSet("fused::*."), sizes=_sizes, flops=_flops)
+
+
+def is_pattern(op: str) -> bool:
+    return op in FUSED.members
+
+
+def names_patterns(term: str) -> bool:
+    """Whether a term of OPS may select patterns, which `all` and bare globs never do."""
+    return term.partition(".")[0] == FUSED.name

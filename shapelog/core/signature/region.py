@@ -1,0 +1,60 @@
+"""What a fused pattern's signature holds beyond its inputs and outputs."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shapelog.core.signature import codec
+from shapelog.core.signature.values import Symbol, Value
+
+GRAD_OUTPUT = "grad_output"  # the last input of a pattern's backward pass
+
+
+def variable(name: str) -> Symbol:
+    """In a step's arguments: one of the pattern's inputs, or an earlier step's result."""
+    return Symbol("variable", name)
+
+
+class Step(NamedTuple):
+    """`result = function(*args, **kwargs)`. Only the functions of `ops/fused.py` can be named."""
+
+    result: str
+    function: str
+    args: tuple[Value, ...]
+    kwargs: tuple[tuple[str, Value], ...] = ()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    steps: tuple[Step, ...]  # the model's own computation; the last gives the output
+    keywords: tuple[str, ...] = ()  # the inputs that a fused function takes by name
+    requires_grad: tuple[str, ...] = ()  # the inputs that gradients flow to
+    # The `op` and `args` of the logged calls that it is made of. They are no part of its id.
+    members: tuple[tuple[str, str], ...] = ()
+
+    def canonical(self) -> dict[str, Any]:
+        steps = [
+            [result, function, codec.encode(args), codec.encode(kwargs)]
+            for result, function, args, kwargs in self.steps
+        ]
+        return {"steps": steps, "keywords": self.keywords, "requires_grad": self.requires_grad}
+
+    def encode(self) -> dict[str, Any]:
+        return self.canonical() | {"members": self.members}
+
+    @classmethod
+    def decode(cls, data: dict[str, Any]) -> "Pattern":
+        steps = tuple(
+            Step(
+                str(result),
+                str(function),
+                tuple(map(codec.decode, args)),
+                tuple((str(name), codec.decode(value)) for name, value in kwargs),
+            )
+            for result, function, args, kwargs in data["steps"]
+        )
+        return cls(
+            steps,
+            tuple(map(str, data["keywords"])),
+            tuple(map(str, data["requires_grad"])),
+            tuple((str(op), str(args)) for op, args in data["members"]),
+        )

@@ -1,0 +1,64 @@
+"""A standalone script that makes the calls with torch alone, for bug reports."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from shapelog.core.ops.fused import is_backward
+from shapelog.core.run import FAILED_CALL
+from shapelog.core.signature import Signature
+from shapelog.core.signature.region import GRAD_OUTPUT
+from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource
+from shapelog.query.select import CallStats
+
+_HEAD = '''"""Operator calls exported by shapelog. Usage: python THIS_FILE [cuda|cpu]"""
+
+import sys
+
+import torch
+
+DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+'''
+_TAIL = """
+
+if __name__ == "__main__":
+    for call in [{calls}]:
+        torch.manual_seed(0)
+        result = call()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        results = result if isinstance(result, (list, tuple)) else [result]
+        print(call.__name__, [tuple(r.shape) for r in results if isinstance(r, torch.Tensor)])
+"""
+
+
+def convert(stats: CallStats) -> str:
+    signature = stats.signature
+    # Making a failed call's inputs valid could mend the very fault that is to be reproduced.
+    call = CallSource(signature, as_logged=FAILED_CALL in stats.caveats)
+    lines = [*call.imports, *(f"{tensor.name} = {tensor.source}" for tensor in call.inputs)]
+    result = call.result
+    if signature.pattern is not None and is_backward(signature):
+        names = signature.pattern.requires_grad
+        lines += [f"{name}.requires_grad_()" for name in names]
+        result = f"torch.autograd.grad({result}, [{', '.join(names)}], {GRAD_OUTPUT})"
+    lines += [*call.body, f"return {result}"]
+    header = f"\n\ndef {_function_name(signature)}():  # {stats.count} calls\n"
+    return header + "".join(f"    {line}\n" for line in lines)
+
+
+def _function_name(signature: Signature) -> str:
+    """Calls that differ in their mask share an id."""
+    return re.sub(r"\W", "_", f"call_{signature.id} {signature.mask or ''}".strip())
+
+
+def write(path: Path, items: Iterable[tuple[CallStats, str]]) -> None:
+    names = []
+    with path.open("w", encoding="utf-8") as script:
+        script.write(_HEAD + TENSOR_FUNCTION)
+        for stats, function in items:
+            script.write(function)
+            names.append(_function_name(stats.signature))
+        script.write(_TAIL.format(calls=", ".join(names)))

@@ -1,0 +1,178 @@
+"""A call as Python source that needs only torch.
+
+It holds only numbers, `repr`s and names that have been resolved, so a log cannot add code.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapelog._torch import internals
+from shapelog._torch.tensors import distinct_part
+from shapelog._util.trees import leaves
+from shapelog.core.ops.fused import PICK, STEP_FUNCTIONS
+from shapelog.core.ops.triton import is_launch
+from shapelog.core.signature import Signature, Symbol, TensorSpec, Value
+from shapelog.core.signature.region import Step
+from shapelog.interop.source import NotExpressible
+from shapelog.rebuild.call import Call, InvalidInputs, rebuild
+from shapelog.rebuild.inputs import rules_for
+from shapelog.rebuild.tensors import make_tensor
+
+_LITERAL_ELEMENTS = 4096  # integer tensors up to this size are written out
+_SURVEYED_BYTES = 32 << 20
+_SURVEYED_INTEGERS = 1 << 21  # drawing one takes some 30 bytes, whatever its dtype
+
+# What the source calls to make a tensor. It expects a `DEVICE`.
+TENSOR_FUNCTION = '''def tensor(
+    shape, strides, dtype, offset=0, device=DEVICE, room=0, between=None, ends=False, values=None
+):
+    """Normal values, uniform ones `between` two bounds (with both `ends`), or the given ones."""
+    extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))
+    size = max(offset + extent, room)
+    if between is None:
+        flat = torch.randn(size)
+    elif dtype.is_floating_point:
+        flat = torch.empty(size, dtype=torch.float64).uniform_(*between)
+    else:
+        flat = torch.randint(between[0], between[1] + 1, (size,))
+    if ends:
+        flat[offset], flat[offset + extent - 1] = between
+    result = flat.to(device, dtype).as_strided(shape, strides, offset)
+    if values is not None:
+        sizes = [n if step else 1 for n, step in zip(shape, strides)]
+        result.as_strided(sizes, strides).copy_(torch.tensor(values).view(sizes))
+    return result
+'''
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    spec: TensorSpec
+    source: str  # the expression that makes it
+
+
+class CallSource:
+    """`inputs` are made first. Then `body` computes `result` from them."""
+
+    def __init__(self, signature: Signature, as_logged: bool = False) -> None:
+        """With `as_logged`, integers follow the log even where they are not valid."""
+        if is_launch(signature.op):
+            raise NotExpressible("a Triton launch needs its kernel, which a log does not hold")
+        if any(tensor.layout != "strided" for tensor in signature.input_tensors):
+            raise NotExpressible("the script makes only dense tensors")
+        call = rebuild(signature, "meta") if as_logged else _survey(signature)
+        self._as_logged = as_logged
+        self._device = None if signature.host_side else signature.device
+        self._tensors = leaves(Tensor, call.arguments)
+        self.inputs: list[Input] = []
+        self.imports = ["import torchvision"] if signature.op.startswith("torchvision.") else []
+        if signature.pattern is None:
+            texts = {name: self._text(value) for name, value in signature.inputs}
+            self.body: list[str] = []
+            arguments = _argument_list(*internals.split_arguments(call.op, texts))
+            self.result = f"torch.ops.{call.op}({arguments})"
+            return
+        for name, value in signature.inputs:
+            if isinstance(value, TensorSpec):
+                self._add_input(name, value)
+        self.body = [f"{step.result} = {self._step(step)}" for step in signature.pattern.steps]
+        self.result = signature.pattern.steps[-1].result
+
+    def _step(self, step: Step) -> str:
+        args = list(map(self._text, step.args))
+        kwargs = {name: self._text(value) for name, value in step.kwargs}
+        if step.function == PICK:
+            return f"{args[0]}[{args[1]}]"
+        owner, _, method = STEP_FUNCTIONS[step.function].partition(".")
+        if owner == "Tensor":
+            return f"{args[0]}.{method}({_argument_list(args[1:], kwargs)})"
+        return f"torch.{STEP_FUNCTIONS[step.function]}({_argument_list(args, kwargs)})"
+
+    def _text(self, value: Value) -> str:
+        match value:
+            case TensorSpec():
+                return self._add_input(f"t{len(self.inputs)}", value)
+            case tuple():
+                return f"[{', '.join(map(self._text, value))}]"
+            case Symbol("variable", name):
+                return name
+            case Symbol("device", device):
+                return "DEVICE" if device == self._device else repr(device)
+            case Symbol():
+                return str(value)
+            case float() if not math.isfinite(value):
+                return f"float({str(value)!r})"
+            case complex():
+                return f"complex({self._text(value.real)}, {self._text(value.imag)})"
+            case None | bool() | int() | float() | str():
+                return repr(value)
+        return "None"  # a generator: any other object has already been refused
+
+    def _add_input(self, name: str, spec: TensorSpec) -> str:
+        source = self._tensor(spec) if spec.same_as is None else self.inputs[spec.same_as].name
+        self.inputs.append(Input(name, spec, source))
+        return name
+
+    def _tensor(self, spec: TensorSpec) -> str:
+        built = self._tensors[len(self.inputs)]
+        options: dict[str, Any] = {"offset": spec.offset // spec.itemsize or None}
+        options["device"] = spec.device if spec.device != self._device else None
+        stored = built.untyped_storage().nbytes() // built.itemsize
+        options["room"] = stored if stored > spec.extent + (options["offset"] or 0) else None
+        if not built.is_meta:
+            options |= _values(distinct_part(built))
+        elif spec.summary is not None:
+            options |= _logged_values(spec)
+        elif not spec.is_floating and not spec.dtype.startswith("c"):
+            options["between"] = 0, int(self._as_logged or spec.dtype == "b8")  # 0 indexes anything
+        given = "".join(
+            f", {name}={value!r}" for name, value in options.items() if value is not None
+        )
+        return f"tensor({spec.shape}, {spec.strides}, torch.{spec.torch_dtype}{given})"
+
+
+def _argument_list(args: list[str], kwargs: dict[str, str]) -> str:
+    return ", ".join([*args, *(f"{name}={text}" for name, text in kwargs.items())])
+
+
+def _survey(signature: Signature) -> Call:
+    """Real inputs tell which values are valid. Floats are made only for a small call's rules."""
+    integers = sum(spec.extent for spec in signature.input_tensors if not spec.is_floating)
+    if integers > _SURVEYED_INTEGERS:
+        return rebuild(signature, "meta")
+    if signature.footprint <= _SURVEYED_BYTES and rules_for(signature.op):
+        return rebuild(signature, "cpu")
+    if integers:
+        try:
+            return rebuild(signature, "cpu", floats_on_meta=True)
+        except InvalidInputs:  # its integers follow from its floats, as pooling's indices do
+            pass
+    return rebuild(signature, "meta")
+
+
+def _logged_values(spec: TensorSpec) -> dict[str, Any]:
+    """Values that follow the summary, and so have both of its extremes."""
+    assert spec.summary is not None
+    if spec.extent > _LITERAL_ELEMENTS:
+        return {"between": (spec.summary.low, spec.summary.high), "ends": True}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return _values(distinct_part(make_tensor(spec, torch.device("cpu"))))
+
+
+def _values(tensor: Tensor) -> dict[str, Any]:
+    if tensor.is_meta or tensor.is_complex() or tensor.numel() == 0:
+        return {}
+    if tensor.is_floating_point():
+        low, high = map(float, tensor.flatten()[:_LITERAL_ELEMENTS].double().aminmax())
+        return {"between": (round(low, 3), round(high, 3))} if low >= 0 else {}
+    numbers = tensor.to(torch.int64).flatten()
+    in_order = bool((numbers.diff() >= 0).all()) and tensor.dim() == 1
+    if len(numbers) <= _LITERAL_ELEMENTS or in_order:
+        return {"values": numbers.tolist()}
+    return {"between": (max(int(numbers.min()), min(int(numbers.max()), 0)), int(numbers.max()))}

@@ -1,0 +1,84 @@
+"""Selecting fused patterns, and pricing each as the calls that it is made of."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shapelog.core.cards import Card
+from shapelog.core.ops.fused import FUSED, backward_of
+from shapelog.core.run import Entry, Run
+from shapelog.core.signature import Signature
+from shapelog.costmodel.calls import Array, Parser
+from shapelog.costmodel.hardware import Constants
+from shapelog.costmodel.times import Workload
+from shapelog.store.columns import is_in
+from shapelog.store.derive import parse_call
+from shapelog.store.schema import to_table
+
+_ANY_RUN = Run(suite="", model="", device="", execution="")
+
+
+def are_patterns(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.equal(rows["family"], FUSED.name)
+
+
+def in_wanted_phase(
+    path: Path, patterns: pa.Table, ops: set[str], ids: list[str], phase: str | None
+) -> tuple[pa.Table, list[str]]:
+    """The patterns that OPS names, and notes. Backward passes come only when they are asked for.
+
+    With `--phase`, a forward pattern's id also stands for its backward pass.
+    """
+    by_name, by_id = is_in(patterns["op"], list(ops)), is_in(patterns["id"], ids)
+    if phase is not None:
+        forward = patterns.filter(by_id).filter(pc.field("phase") == "forward")
+        calls = forward.select(["op", "args", "user_costs"]).to_pylist()
+        backward_ids = [backward_of(parse_call(path, **call).signature).id for call in calls]
+        return patterns.filter(pc.or_(by_name, is_in(patterns["id"], [*ids, *backward_ids]))), []
+    is_forward = pc.equal(patterns["phase"], "forward")
+    notes = []
+    if pc.any(pc.and_not(by_name, is_forward)).as_py():
+        notes.append("these are the patterns' forward passes; --phase backward selects the others")
+    return patterns.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
+
+
+def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:
+    return Workload(to_table(_ANY_RUN, (Entry(call, None, 1) for call in calls)), parse)
+
+
+class EagerWorkload(Workload):
+    """Rows of which some are patterns. Each of those takes the time of its members."""
+
+    def __init__(self, rows: pa.Table, parse: Parser) -> None:
+        super().__init__(rows, parse)
+        self._is_pattern = are_patterns(rows).to_numpy()
+        calls = rows.filter(are_patterns(rows)).select(["op", "args"]).to_pylist()
+        signatures: dict[tuple[str, str], Signature] = {}
+        places: dict[tuple[str, str], int] = {}  # of each distinct member
+        owners, members = [], []
+        for row, call in zip(np.flatnonzero(self._is_pattern), calls, strict=True):
+            key = call["op"], call["args"]
+            if key not in signatures:
+                signatures[key] = parse(*key, None).signature
+            pattern = signatures[key].pattern
+            for member in pattern.members if pattern else ():
+                owners.append(row)
+                members.append(places.setdefault(member, len(places)))
+        self._owners, self._places = np.array(owners, int), np.array(members, int)
+        self._members = workload_of_calls([parse(*m, None).signature for m in places], parse)
+
+    def time_us(self, card: Card, constants: Constants | None = None) -> Array:
+        own = super().time_us(card, constants)
+        return self._with_sums(own, self._members.time_us(card, constants))
+
+    def cpu_time_us(self) -> Array:
+        return self._with_sums(super().cpu_time_us(), self._members.cpu_time_us())
+
+    def _with_sums(self, own_us: Array, members_us: Array) -> Array:
+        sums = np.bincount(self._owners, members_us[self._places], minlength=len(own_us))
+        return np.where(self._is_pattern, sums, own_us)
+
+    def slow_paths(self) -> list[str]:
+        return self._members.slow_paths()

@@ -1,0 +1,90 @@
+"""What `shapelog show fused` prints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shapelog._util.text import duration, table, width, wrap
+from shapelog.analysis.fusion import Saving
+from shapelog.core.ops.brief import SHORT_ID, some_models
+from shapelog.core.ops.fused import is_backward
+from shapelog.core.signature import Signature, TensorSpec
+from shapelog.core.signature.region import GRAD_OUTPUT
+from shapelog.query.select import Selected
+
+_NUMBERS = ("calls", "eager", "fused", "saves")
+
+
+def pattern_keys(saving: Saving) -> dict[str, Any]:
+    """What a pattern's JSON object has beyond any signature's."""
+    signature = saving.stats.signature
+    return {
+        "phase": "backward" if is_backward(signature) else "forward",
+        "requires_grad": bool(signature.pattern and signature.pattern.requires_grad),
+        "fused_us": saving.fused_us,
+        "total_saving_us": saving.total_us,
+    }
+
+
+def pattern_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
+    cells = [_cells(saving) for saving in savings]
+    alike = {
+        name: cells[0][name]
+        for name in ("pattern", "pass", "models")
+        if len({row[name] for row in cells}) == 1
+    }
+    headers = [name for name in cells[0] if name not in alike]
+    body = [[row[name] for name in headers] for row in cells]
+    if len(table(headers, body, _NUMBERS)[0]) > width():
+        headers.pop()  # so that the inputs go below each row, whole
+    legend = [
+        "eager: one call as the model makes it",
+        "fused: the least that one kernel could take",
+        "saves: the difference, in all the calls of one step",
+        f"all are {selected.times.basis}",
+    ]
+    if alike:
+        legend.insert(0, "in every row: " + ", ".join(f"{k} {v}" for k, v in alike.items()))
+    if {"cross_entropy", "linear_cross_entropy"} <= {row["pattern"] for row in cells}:
+        legend.append("linear_cross_entropy includes a cross_entropy, so do not add the two")
+    return [*table(headers, body, _NUMBERS, ["models"]), *wrap("; ".join(legend))]
+
+
+def _cells(saving: Saving) -> dict[str, str]:
+    stats, keys = saving.stats, pattern_keys(saving)
+    direction = keys["phase"]
+    if direction == "forward" and keys["requires_grad"]:
+        direction = "with grad"
+    return {
+        "id": stats.signature.id[:SHORT_ID],
+        "pattern": stats.signature.op.removeprefix("fused."),
+        "pass": direction,
+        "calls": f"{stats.count:,}",
+        "eager": f"~{duration(saving.eager_us)}",
+        "fused": f"~{duration(saving.fused_us)}",
+        "saves": f"~{duration(saving.total_us)}",
+        "models": some_models(stats.models),
+        "inputs": _inputs(stats.signature),
+    }
+
+
+def _inputs(signature: Signature) -> str:
+    keywords = signature.pattern.keywords if signature.pattern else ()
+    words = []
+    for name, value in signature.inputs:
+        if isinstance(value, TensorSpec) and name != GRAD_OUTPUT:
+            words.append(f"{value.dtype}[{','.join(map(str, value.shape))}]")
+        elif name in keywords:
+            words.append(f"{name}={value}")
+    return " ".join(words)
+
+
+def pattern_details(saving: Saving) -> list[str]:
+    """For a pattern's own page."""
+    signature = saving.stats.signature
+    flows_to = signature.pattern.requires_grad if signature.pattern else ()
+    members = ", ".join(call.op.removeprefix("aten.") for call in signature.members)
+    return [
+        *wrap(f"eager calls: {members}"),
+        *wrap(f"one fused kernel: at least {duration(saving.fused_us)}, estimated"),
+        *wrap(f"gradients flow to: {', '.join(flows_to) or 'nothing'}"),
+    ]

@@ -1,6 +1,0 @@
-"""Where models come from. Listing them imports no torch; building one happens in a worker."""
-
-from shapelog.suites.choose import choose_models, find_suite
-from shapelog.suites.protocol import MODES, Request, Skip, Suite, Workload
-
-__all__ = ["MODES", "Request", "Skip", "Suite", "Workload", "choose_models", "find_suite"]

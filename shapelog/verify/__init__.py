@@ -1,5 +1,0 @@
-"""Proving that logged calls can be made again. `run.py` shares them out to `worker.py`."""
-
-from shapelog.verify.run import STATUSES, Bounds, verify
-
-__all__ = ["STATUSES", "Bounds", "verify"]
