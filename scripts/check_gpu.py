@@ -20,8 +20,16 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# The seconds that each part of `gpu_checks.py` may take on a GPU. Together they are 460.
-LIMITS = {"timers": 45, "replay": 65, "spread": 85, "verify": 55, "simulator": 80, "tests": 130}
+# The seconds that each part of `gpu_parts.py` may take on a GPU. Together they are 460.
+LIMITS = {
+    "timers": 40,
+    "replay": 60,
+    "hazards": 70,
+    "spread": 70,
+    "verify": 45,
+    "simulator": 70,
+    "tests": 105,
+}
 CPU_LIMIT = 900
 
 

@@ -6,8 +6,8 @@ from typing import Any, overload
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.core.ops import select_ops
-from shapelog.core.ops.fused import is_backward
 from shapelog.core.ops.names import op_text
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Signature
 from shapelog.core.signature.logs import Logs
 
@@ -79,7 +79,7 @@ def construct_input(
         for kwargs in shapelog.construct_input(logs, "aten.mm", "cpu", most_common=3):
             torch.ops.aten.mm.default(**kwargs)
     """
-    patterns = logs.patterns if isinstance(logs, Logs) else {}
+    patterns = logs.regions if isinstance(logs, Logs) else {}
     names = select_ops(op_text(op), [*logs, *patterns], "in these logs")
     if len(names) != 1:
         found = ", ".join(names[:6]) or "nothing"

@@ -6,7 +6,7 @@ from shapelog.core.cards import CARDS
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature, TensorSpec
 from shapelog.core.signature.values import contiguous_strides
-from shapelog.store.status import Status, save_status
+from shapelog.store.status import RunStatus, save_status
 from shapelog.store.write import write_log
 
 
@@ -49,5 +49,7 @@ def write(folder, counts, model="net", card="h100", peak=None, measured=None, **
     Path(folder).mkdir(exist_ok=True)
     write_log(Path(folder, f"{run.file_stem}.parquet"), run, entries)
     named = {"model": model, "mode": run.mode, "suite": "user", "execution": "simulated"}
-    save_status(Path(folder), run, Status(status="ok", run=run.name, gpu_peak_bytes=peak, **named))
+    save_status(
+        Path(folder), run, RunStatus(status="ok", run=run.name, gpu_peak_bytes=peak, **named)
+    )
     return folder

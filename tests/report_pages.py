@@ -16,8 +16,8 @@ from shapelog.core.cards import CARDS
 from shapelog.core.ops.brief import brief
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature
-from shapelog.core.signature.region import Pattern, Step, variable
-from shapelog.store.status import Status, save_status
+from shapelog.core.signature.region import Region, Step, variable
+from shapelog.store.status import RunStatus, save_status
 from shapelog.store.write import write_log
 
 HOSTILE = "<img src=x onerror=alert(1)></script>{{ 1 }}<b>&amp;%{x}#a=b'\"" + "w" * 60
@@ -43,17 +43,17 @@ CONV = call(
 MANY = [relu(size, 8) for size in range(1, 41)]
 
 
-def pattern(name, rows, steps):
+def region(name, rows, steps):
     """Its eager form makes `steps` passes over the tensor."""
     x, member = tensor(rows, 4096), relu(rows, 4096)
-    found = Pattern(
+    found = Region(
         (Step("y", "neg", (variable("x"),)),), members=((member.op, member.to_json()),) * steps
     )
-    return Signature(f"fused.{name}", (("x", x),), (x,), pattern=found)
+    return Signature(f"fused.{name}", (("x", x),), (x,), region=found)
 
 
 # The larger one takes longer, and fusing it saves less.
-NORM, GLU = pattern("rms_norm", 4096, steps=8), pattern("glu", 20480, steps=2)
+NORM, GLU = region("rms_norm", 4096, steps=8), region("glu", 20480, steps=2)
 
 
 def add_run(folder, model, calls, notes=(), **facts):
@@ -69,7 +69,7 @@ def add_run(folder, model, calls, notes=(), **facts):
 
 def add_status(folder, run, status, **more):
     facts = {name: getattr(run, name) for name in ("model", "mode", "suite", "execution", "gpu")}
-    save_status(folder, run, Status(status=status, run=run.name, **facts, **more))
+    save_status(folder, run, RunStatus(status=status, run=run.name, **facts, **more))
 
 
 def write_logs(folder):

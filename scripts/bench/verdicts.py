@@ -37,7 +37,6 @@ from shapelog.bench.replay.gates import tripped_comparison_gates, tripped_gates
 from shapelog.bench.replay.impls import parse_impl
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.totals import by_signature, regressions
-from shapelog.cli import run
 from shapelog.process.workers import Server, Worker
 from shapelog.process.workers.imports import user_imports
 from shapelog.query.select import CallStats, Selection, select
@@ -104,7 +103,7 @@ def replays(calls: Sequence[CallStats], *names: str) -> Iterator[Outcome]:
                 pools.append(stack.enter_context(open_pool(*arguments)))
             return contextlib.nullcontext(pools[0])
 
-        stack.enter_context(mock.patch.object(run, "open_pool", shared_pool))
+        stack.enter_context(mock.patch.object(plan, "open_pool", shared_pool))
         for call in calls:
             replay = plan.Replay([call], impls, settings)
             [results] = replay.results()
@@ -145,7 +144,7 @@ def plain_timer(calls: Sequence[CallStats], *functions: str) -> Iterator[Outcome
     with Server(
         "shapelog.process.workers.imports:preload",
         "torch.utils.benchmark",
-        "shapelog.bench.replay.measure",
+        "shapelog.bench.replay.trial",
     ) as server:
         for call in calls:
             medians = []

@@ -9,10 +9,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from shapelog.cli.output import emit, note, with_progress
-from shapelog.collect.harvest.models import Settings, harvest
+from shapelog.cli.output import emit, with_progress
+from shapelog.collect.harvest.models import harvest
 from shapelog.collect.harvest.plan import plan_jobs
-from shapelog.collect.job import Job
+from shapelog.collect.job import CollectSettings, Job
 from shapelog.collect.suites import find_suite
 from shapelog.collect.target import resolve_target
 from shapelog.report.runs import status_summary, status_table
@@ -55,8 +55,8 @@ def main() -> int:
     parser.add_argument("--resume", action="store_true", help="Skip the runs that it holds.")
     arguments = parser.parse_args()
     jobs = grid_jobs()
-    settings = Settings(folder=arguments.folder, timeout=900, resume=arguments.resume)
-    runs = harvest(jobs, resolve_target("sim:h100"), settings, note)
+    settings = CollectSettings(folder=arguments.folder, timeout=900, resume=arguments.resume)
+    runs = harvest(jobs, resolve_target("sim:h100"), settings)
     statuses = list(with_progress(runs, len(jobs), "run"))
     missing = [status for status in statuses if status.status != "ok"]
     if missing:

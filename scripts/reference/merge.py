@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from shapelog.store.migrate import migrate
-from shapelog.store.status import Status, merged_status_file, read_statuses, write_statuses
+from shapelog.store.status import RunStatus, merged_status_file, read_statuses, write_statuses
 from shapelog.store.write import merge_logs
 
 REFERENCE = Path(__file__).parents[2] / "logs" / "reference"
 SUITES = ("torchbench", "llm")
 
 
-def print_coverage(statuses: list[Status]) -> None:
+def print_coverage(statuses: list[RunStatus]) -> None:
     runs = defaultdict(dict)
     for status in statuses:
         runs[status.model][status.mode] = status.precision if status.status == "ok" else "–"

@@ -16,9 +16,9 @@ from collections import Counter
 from pathlib import Path
 
 from scripts.common import calls_by_model, print_differences, shapelog
-from shapelog.cli.output import note
-from shapelog.collect.harvest.models import Settings, harvest
+from shapelog.collect.harvest.models import harvest
 from shapelog.collect.harvest.plan import plan_jobs
+from shapelog.collect.job import CollectSettings
 from shapelog.collect.suites import find_suite
 from shapelog.collect.target import resolve_target
 from shapelog.core.ops import family_of, named_sizes
@@ -72,7 +72,7 @@ def harvest_like_them(batch_sizes: dict[str, int], folder: Path) -> None:
     suite, jobs = find_suite("builtin"), []
     for model, batch in batch_sizes.items():
         jobs += plan_jobs(suite, model, "train", "fp16", str(batch), summed_loss=True)
-    for status in harvest(jobs, resolve_target("sim"), Settings(folder=folder), note):
+    for status in harvest(jobs, resolve_target("sim"), CollectSettings(folder=folder)):
         if status.status != "ok":
             sys.exit(f"{status.model} {status.status}: {status.fail_reason}")
 

@@ -1,4 +1,4 @@
-"""The parts of `check_gpu.py`, which runs each as `python gpu_checks.py PART DEVICE FILE.json`."""
+"""The parts of `check_gpu.py`, which runs each as `gpu_parts.py PART DEVICE FILE.json`."""
 
 import importlib.util
 import json
@@ -11,6 +11,8 @@ from typing import Any
 
 from scripts.common import shapelog
 from shapelog.capture.simulator import runtime
+from shapelog.core.cards import CARDS, card_named
+from shapelog.process.workers.gpus import visible_gpus
 from shapelog.query.select import CallStats, Selection, select
 from shapelog.store.places import locate
 
@@ -47,13 +49,17 @@ def tests(device: str, findings: Findings) -> None:
     if not all(map(importlib.util.find_spec, ("pytest", "hypothesis"))):
         return findings.skip("the CUDA tests need pytest and hypothesis")
     flags = "-q", "-p", "no:cacheprovider", "-m", "cuda and not simulated_gpu", "--durations=5"
-    done = subprocess.run([sys.executable, "-m", "pytest", ROOT / "tests/test_cuda.py", *flags])
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", ROOT / "tests/bench/test_cuda.py", *flags]
+    )
     return findings.judge(done.returncode == 0, f"pytest exited with status {done.returncode}")
 
 
 def simulator(device: str, findings: Findings) -> None:
     if device == "cuda" and (obstacle := runtime.obstacle()):
         return findings.skip(obstacle)
+    if device == "cuda" and card_named(next(iter(visible_gpus().values()))) not in CARDS.values():
+        return findings.skip("the simulator does not have this card")
     flags = [
         "--models",
         "resnet50,hf_Bert" if importlib.util.find_spec("torchvision") else "hf_Bert",
@@ -114,9 +120,43 @@ def spread(device: str, findings: Findings) -> None:
     kinds = [(family, "forward") for family in ("conv", "softmax", "norm", "copy")]
     kinds += [(family, "backward") for family in ("conv", "softmax", "norm", "pool", "pointwise")]
     ids = [spread_of(bundled(ops, phase=p, input_dtype="bf16"), count, largest) for ops, p in kinds]
-    rows = replayed(",".join(filter(None, ids)), device, "--budget", 60)
+    rows = replayed(",".join(filter(None, ids)), device, "--budget", 45)
     findings.add(rows=rows)
     findings.judge_rows(rows, "ok")
+
+
+def hazards(device: str, findings: Findings) -> None:
+    """Calls on which a timer or a check could go wrong only on a real GPU."""
+    if device == "cpu":
+        return findings.skip("these faults need a GPU")
+    twice = "--impl", "aten", "--impl", "aten"
+    products = spread_of(bundled("aten.mm"), 4, 1 << 24)
+    cases = {
+        "graphs and cuBLAS workspaces": [products, *twice, "--timer", "graph"],
+        "dropout's seed in a graph": ["c6ca7d28", *twice, "--timer", "graph"],
+        "cuDNN's first call": [spread_of(bundled("conv"), 1, 1 << 26), "--budget", 1],
+        "a large loss's reference": [
+            *("fused.cross_entropy", "--models", "llama3_8b", "--phase", "backward", "--top", 1),
+            *("--check-only", "--min-coverage", 0, "--impl", f"{__file__}:cross_entropy"),
+        ],
+        "an op that the card may lack": ["_scaled_grouped_mm", "--top", 1, *twice],
+    }
+    rows = []
+    for case, (ops, *flags) in cases.items():
+        rows += [{"case": case, **row} for row in replayed(ops, device, *flags)]
+        findings.add(rows=rows)
+    if unjudged := [row["case"] for row in rows if "not judged" in (row["reason"] or "")]:
+        return findings.judge(False, f"not judged: {unjudged[0]}")
+    return findings.judge_rows(rows, "ok")
+
+
+def cross_entropy(logits: Any, target: Any) -> Any:
+    """Right, but rounded in its own way, so that it is held against the wide reference."""
+    import torch
+
+    kept = target != -100
+    picked = logits.gather(1, target.clamp(min=0)[:, None]).squeeze(1).float()
+    return ((torch.logsumexp(logits.float(), 1) - picked) * kept).sum() / kept.sum()
 
 
 def timers(device: str, findings: Findings) -> None:
@@ -161,6 +201,8 @@ def timers(device: str, findings: Findings) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tests, simulator, verify, replay, spread, timers)}
+    parts = {
+        part.__name__: part for part in (tests, simulator, verify, replay, spread, timers, hazards)
+    }
     name, device_name, file = sys.argv[1:]
     parts[name](device_name, Findings(Path(file)))

@@ -74,7 +74,7 @@ def judge_signatures(signatures: list[Signature]) -> list[Finding]:
             result = host_code.try_call(op, {name: build(v) for name, v in signature.inputs})
         except (CannotRebuild, host_code.CannotPlan) as error:
             return UNJUDGED, first_line(error.__cause__ or error, 60)
-        except host_code.Refused as refusal:
+        except host_code.WouldRaise as refusal:
             return DIFFERS, f"{signature.id} is refused: {first_line(refusal.error, 120)}"
         found, logged = layouts(describe_outputs(result)), layouts(signature.outputs)
         if found != logged:

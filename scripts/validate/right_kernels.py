@@ -20,10 +20,10 @@ from torch._decomp import decomposition_table
 
 from shapelog._util.trees import leaves, map_leaves
 from shapelog.bench.replay.impls import ATEN, Impl, parse_impl
-from shapelog.bench.replay.measure import Trial
 from shapelog.bench.replay.outcomes import Status
 from shapelog.bench.replay.pool import InProcessPool
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.core.ops import count_flops, family_of
 from shapelog.core.signature import Signature
 from shapelog.query.select import Selection, select

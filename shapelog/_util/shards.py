@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 
 T = TypeVar("T")
 
@@ -15,6 +16,8 @@ def take_shard(items: Sequence[T], shard: str | None) -> list[T]:
         return list(items)
     match = re.fullmatch(r"(\d+)/([1-9]\d*)", shard.strip())
     if match is None or int(match[1]) > int(match[2]):
-        raise ShapeLogError(f"cannot read --shard {shard!r}; write I/N with I up to N, as in 2/8")
+        raise ShapeLogError(
+            f"cannot read {setting('shard', shard)}; write I/N with I up to N, as in 2/8"
+        )
     index, count = map(int, match.groups())
     return list(items[index % count :: count])

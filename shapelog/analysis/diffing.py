@@ -124,7 +124,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LogDiff:
     old: Side
     new: Side
     changes: list[Change]  # the greatest first, with partners side by side
@@ -154,13 +154,11 @@ class Comparison:
         if old.runs and new.runs and old.runs != new.runs:
             return f"OLD has {plural(old.runs, 'run')} and NEW has {new.runs:,}"
         if old.runs and new.runs and old.recorded_ops != new.recorded_ops:
-            return "the logs were recorded with different --ops"
+            return "the logs were recorded with different filters of ops"
         return None
 
 
-def compare_logs(
-    old_path: Path, new_path: Path, selection: Selection, on: Card | None
-) -> Comparison:
+def compare_logs(old_path: Path, new_path: Path, selection: Selection, on: Card | None) -> LogDiff:
     read_old = functools.partial(select, old_path, selection, new_path, DETAILS)
     read_new = functools.partial(select, new_path, selection, old_path, DETAILS)
     (old_gpus, old_totals), (new_gpus, new_totals) = _outline(read_old()), _outline(read_new())
@@ -172,7 +170,7 @@ def compare_logs(
     changes = _changes(old, new)
     _pair(changes, operator.attrgetter("op"), _without_layout)
     _pair(changes, operator.attrgetter("family"), _without_backend)
-    return Comparison(old, new, sorted(changes, key=_listing_order))
+    return LogDiff(old, new, sorted(changes, key=_listing_order))
 
 
 def _outline(selected: Selected) -> tuple[list[str | None], pa.Table]:

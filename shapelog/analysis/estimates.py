@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.globs import split_list
+from shapelog._util.spelling import setting
 from shapelog._util.text import plural
 from shapelog.analysis.speedups import parse_speedups, row_speedups
 from shapelog.core.cards import Card, card_named, find_card, short_name
@@ -64,7 +65,7 @@ _GUESSED = "the interval is wide for {}: some ops have no rule, and go by their 
 _NO_STEPS = "no step was seen in {}, so the time is that of the whole log"
 _OUTSIDE_STEPS = "the time of {} leaves out the calls outside its steps, such as set-up"
 _OTHER_DEVICE = "{} came from another device, where torch may have picked other ops"
-_NO_CARD = "left out {} with no known card; name one with --on"
+_NO_CARD = "left out {} with no known card; name one to estimate on"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +213,7 @@ def estimate_runs(
     if runs and not estimates:
         found = next(filter(None, (run["gpu"] for run in runs)), None)
         cause = f"the rates of the {found!r} are not known" if found else "the logs name no GPU"
-        raise ShapeLogError(f"{cause}; name a card or a TOML file with --on, such as --on h100")
+        raise ShapeLogError(f"{cause}; name a card or a TOML file, as in {setting('on', 'h100')}")
 
     notes += caveat_notes(selected.rows, Bearing.TIME | Bearing.MEMORY)
     notes += unpriced_notes(selected.rows, selected.workload.unpriced)

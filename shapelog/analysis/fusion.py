@@ -1,4 +1,4 @@
-"""What fusing each pattern would save. All of it is estimated."""
+"""What fusing each region would save. All of it is estimated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class Saving:
 
 
 def savings(selected: Selected, calls: Sequence[CallStats]) -> list[Saving]:
-    """For these patterns of `selected`, in their order.
+    """For these regions of `selected`, in their order.
 
     One kernel must at least read each input and write each output as fast as a copy does, and
-    take as long as the pattern's GEMMs.
+    take as long as the region's GEMMs.
     """
     if not calls:
         return []
-    bounds, owners = [], []  # first a copy for each pattern, then any GEMMs
+    bounds, owners = [], []  # first a copy for each region, then any GEMMs
     for place, stats in enumerate(calls):
         if stats.flops:
             products = [call for call in stats.signature.members if family_of(call.op) == "gemm"]

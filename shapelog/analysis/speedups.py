@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 from shapelog._util.text import plural
-from shapelog.core.ops.fused import FUSED, is_backward
+from shapelog.core.ops.regions import FUSED, is_backward
 from shapelog.costmodel.calls import Array
 from shapelog.query.select import Selected
 from shapelog.store.derive import parse_call
-from shapelog.store.read import read_patterns
+from shapelog.store.read import read_regions
 
 if TYPE_CHECKING:
     from shapelog.bench.replay.results import Result
@@ -32,8 +33,8 @@ def parse_speedups(texts: Iterable[str]) -> dict[str, float]:
         try:
             factors[ops] = float(factor)
         except ValueError:
-            remedy = "give one OPS=FACTOR for each flag, such as gemm=1.2"
-            raise ShapeLogError(f"cannot read --speedup {text!r}; {remedy}") from None
+            remedy = "give one OPS=FACTOR at a time, such as gemm=1.2"
+            raise ShapeLogError(f"cannot read {setting('speedup')} {text!r}; {remedy}") from None
     return factors
 
 
@@ -44,24 +45,24 @@ def row_speedups(
     if not factors and results is None:
         return None, []
     calls = selected.rows
-    patterns = read_patterns(selected.path).select(calls.column_names)
+    regions = read_regions(selected.path).select(calls.column_names)
     for column in ("run", "phase"):
-        patterns = patterns.filter(pc.is_in(patterns[column], calls[column].unique()))
-    both = replace(selected, rows=pa.concat_tables([calls, patterns]))
+        regions = regions.filter(pc.is_in(regions[column], calls[column].unique()))
+    both = replace(selected, rows=pa.concat_tables([calls, regions]))
     speedups, notes = _asked_for(both, factors, results)
-    of_calls, of_patterns = np.split(speedups, [calls.num_rows])
-    if (is_changed := of_patterns != 1).any():
+    of_calls, of_regions = np.split(speedups, [calls.num_rows])
+    if (is_changed := of_regions != 1).any():
         of_calls = _with_fused(
-            selected, of_calls, patterns.filter(is_changed), of_patterns[is_changed]
+            selected, of_calls, regions.filter(is_changed), of_regions[is_changed]
         )
     return of_calls, notes
 
 
-def _with_fused(selected: Selected, speedups: Array, patterns: pa.Table, factors: Array) -> Array:
-    """A pattern's factor goes to those of a row's calls that are its members."""
+def _with_fused(selected: Selected, speedups: Array, regions: pa.Table, factors: Array) -> Array:
+    """A region's factor goes to those of a row's calls that are its members."""
     fused_calls: Counter[tuple[str, str]] = Counter()  # by run and id
     fused_time: dict[tuple[str, str], float] = defaultdict(float)  # where an eager call takes 1
-    for row, factor in zip(patterns.to_pylist(), factors, strict=True):
+    for row, factor in zip(regions.to_pylist(), factors, strict=True):
         for member in parse_call(selected.path, row["op"], row["args"], None).signature.members:
             fused_calls[row["run"], member.id] += row["count"]
             fused_time[row["run"], member.id] += row["count"] / factor
@@ -73,7 +74,7 @@ def _with_fused(selected: Selected, speedups: Array, patterns: pa.Table, factors
     times = 1 / speedups
     for place, key in enumerate(keys):
         if fused_calls[key] and all_calls[key]:
-            share = min(fused_calls[key] / all_calls[key], 1)  # the cross-entropy patterns overlap
+            share = min(fused_calls[key] / all_calls[key], 1)  # the cross-entropy regions overlap
             times[place] = share * fused_time[key] / fused_calls[key] + (1 - share) * times[place]
     return 1 / times
 

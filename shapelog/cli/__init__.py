@@ -7,9 +7,10 @@ from collections.abc import Callable
 import typer
 
 from shapelog._util.errors import ShapeLogError, first_line, unknown
+from shapelog._util.spelling import spelling_flags
 from shapelog._util.version import __version__
 from shapelog.cli import estimate, formats, harvest, profile, replay, report, show, verify
-from shapelog.cli.output import ClosedPipe, note
+from shapelog.cli.output import ClosedPipe, note, showing_notes
 from shapelog.cli.repeats import with_repeatable_flags
 
 app = typer.Typer(
@@ -55,7 +56,8 @@ def run(arguments: list[str]) -> int:
     try:
         if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
             raise unknown("command", arguments[0], _COMMANDS)
-        status = app(arguments, prog_name="shapelog", standalone_mode=False)
+        with spelling_flags(), showing_notes():
+            status = app(arguments, prog_name="shapelog", standalone_mode=False)
         sys.stdout.flush()
         return status or 0
     except ShapeLogError as error:

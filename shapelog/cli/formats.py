@@ -10,7 +10,7 @@ from typer import Argument, Option
 from shapelog._util.errors import ShapeLogError
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json
-from shapelog.cli.show import Total
+from shapelog.cli.show import RankBy
 from shapelog.interop import EXPORTERS
 from shapelog.store.places import LOCAL
 
@@ -71,7 +71,7 @@ def export(
     top: Annotated[
         int | None, Option(min=1, metavar="N", help="Export only the N greatest signatures.")
     ] = None,
-    by: Annotated[Total, Option(help="Rank the signatures by this total.")] = Total.TIME,
+    by: Annotated[RankBy, Option(help="Rank the signatures by this total.")] = RankBy.TIME,
     imports: options.Imports = None,
 ) -> None:
     """Write signatures for another tool, or as a script that needs only torch."""

@@ -14,7 +14,7 @@ from shapelog.core.cards import CARDS
 from shapelog.store.places import LOCAL
 
 if TYPE_CHECKING:
-    from shapelog.store.status import Status
+    from shapelog.store.status import RunStatus
 
 _SIMULATED = ", ".join(f"sim:{card}" for card in CARDS)
 Device = Annotated[
@@ -126,8 +126,9 @@ def harvest(
 ) -> int:
     """Run models and log every operator call of one step."""
     from shapelog._util.shards import take_shard
-    from shapelog.collect.harvest.models import Settings, harvest
+    from shapelog.collect.harvest.models import harvest
     from shapelog.collect.harvest.plan import plan_jobs
+    from shapelog.collect.job import CollectSettings
     from shapelog.collect.suites import find_suite
     from shapelog.collect.target import resolve_target
 
@@ -139,7 +140,7 @@ def harvest(
     source = find_suite(suite, torchbench, detectron2)
     planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, tp, **permissions)
     planned = take_shard(planned, shard)
-    settings = Settings(
+    settings = CollectSettings(
         folder=logs,
         ops=ops,
         values=values,
@@ -150,7 +151,7 @@ def harvest(
         allow_writes=allow_writes,
         allow_network=allow_network,
     )
-    runs = harvest(planned, resolve_target(device), settings, note)
+    runs = harvest(planned, resolve_target(device), settings)
     statuses = []
     try:
         for status in with_progress(runs, len(planned), "run"):
@@ -161,7 +162,7 @@ def harvest(
     return _report(statuses, logs, json)
 
 
-def _report(statuses: list["Status"], logs: Path, json: bool) -> int:
+def _report(statuses: list["RunStatus"], logs: Path, json: bool) -> int:
     from shapelog.report.runs import status_summary, status_table
 
     statuses.sort(key=lambda status: (status.model.lower(), status.run))
@@ -200,8 +201,9 @@ def status(
 ) -> None:
     """Show how each run of a harvest went."""
     from shapelog._util.text import printable
+    from shapelog.query.statuses import filter_statuses
     from shapelog.report.runs import status_summary, status_table
-    from shapelog.store.status import filter_statuses, read_statuses
+    from shapelog.store.status import read_statuses
 
     # A harvest in which every run failed has statuses to show, though it has no logs.
     failed_only = logs is None and read_statuses(LOCAL)
@@ -261,7 +263,7 @@ def record(
     module: Annotated[bool, Option("-m", hidden=True)] = False,  # for a line without the `--`
 ) -> int:
     """Log every operator call of your own script, unchanged."""
-    from shapelog.collect.harvest.models import Settings
+    from shapelog.collect.job import CollectSettings
     from shapelog.collect.record.command import Window, parse_script
     from shapelog.collect.record.launch import record_script
     from shapelog.collect.target import resolve_target
@@ -271,7 +273,7 @@ def record(
         raise ShapeLogError(f"--name {name!r} is not a name; give printable text")
     window = Window(skip=skip, steps=steps, step=step.value)
     script = parse_script(["-m", *command] if module else command, window, world_size)
-    settings = Settings(
+    settings = CollectSettings(
         folder=logs,
         ops=ops,
         values=values,
@@ -280,7 +282,7 @@ def record(
         allow_writes=allow_writes,
         allow_network=allow_network,
     )
-    result = record_script(script, name, resolve_target(device), settings, note)
+    result = record_script(script, name, resolve_target(device), settings)
     for text in script_notes(result.status, result.failed_call, logs):
         note(text)
     if result.stopped_by is not None:

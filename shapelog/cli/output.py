@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
+
+from shapelog._util.text import printable
 
 _LINES_AT_ONCE = 4096
 
@@ -16,10 +19,30 @@ class ClosedPipe(Exception):
 
 
 def note(text: str) -> None:
+    """A line on standard error, above any progress bar."""
     if "tqdm" in sys.modules:
         sys.modules["tqdm"].tqdm.write(text, file=sys.stderr)
     else:
         print(text, file=sys.stderr)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(printable(record.getMessage()))
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    """Prints what the library logs, as notes."""
+    logger, handler = logging.getLogger("shapelog"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def print_json(rows: Iterable[Mapping[str, Any]]) -> None:

@@ -63,8 +63,8 @@ def profile(
     json: options.Json = False,
 ) -> int:
     """Run one model for real, and show where its time goes."""
-    from shapelog.bench.profile import plan
-    from shapelog.bench.profile.findings import Plan
+    from shapelog.bench.profile import plan as profiling
+    from shapelog.bench.profile.findings import ProfilePlan
     from shapelog.collect.harvest.plan import plan_jobs
     from shapelog.collect.suites import find_suite
     from shapelog.process.workers import WorkerFailure
@@ -81,11 +81,11 @@ def profile(
         raise ShapeLogError(f"that names {len(jobs)} runs; name one model and one mode")
     place = "the GPU" if device == "cuda" else f"the CPU with {plural(threads, 'thread')}"
     note(f"running {model} {mode} for real on {place}, in {dtype}")
-    plan = Plan(
+    plan = ProfilePlan(
         device=device, steps=steps, warmup=warmup, threads=threads, compile=compile, trace=trace
     )
     try:
-        findings = plan.profile(jobs[0], plan)
+        findings = profiling.profile(jobs[0], plan)
     except WorkerFailure as failure:
         note(printable(f"failed: {failure}; try another --dtype, or a smaller --batch-size"))
         return 1
@@ -97,9 +97,9 @@ def profile(
         emit(graph_table(findings.graphs))
     else:
         if replay:
-            replayed = _replay(findings, model, plan.replay_settings(plan, budget))
+            replayed = _replay(findings, model, profiling.replay_settings(plan, budget))
         medians = {r.id: r.median_us for r in replayed if r.median_us} if replay else None
-        rows = plan.records(findings.usages, signatures, medians)
+        rows = profiling.records(findings.usages, signatures, medians)
         shown = rows[: options.rows_shown(top, json, len(rows), "rows")]
         if json:
             print_json(shown)
@@ -108,7 +108,7 @@ def profile(
     if findings.failure:
         note(printable(f"failed: {findings.failure}"))
         return 1
-    step = plan.mean_and_deviation(findings.step_us)
+    step = profiling.mean_and_deviation(findings.step_us)
     summary = (
         f"one step, batch {findings.batch_size}, unprofiled: mean {duration(step['mean_us'])}, "
         f"std {duration(step['std_us'])}, over {plural(steps, 'step')}"

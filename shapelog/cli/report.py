@@ -58,9 +58,9 @@ def _patterns(path: Path, filters: dict[str, str | None]) -> "Selected | None":
     """The fused patterns that pass the filters, in both their passes."""
     from shapelog.query.select import Selection, select
     from shapelog.query.where import UnknownSize
-    from shapelog.store.read import read_patterns
+    from shapelog.store.read import read_regions
 
-    if not read_patterns(path).num_rows:
+    if not read_regions(path).num_rows:
         return None
     phase = filters["phase"] or "forward,backward"
     try:

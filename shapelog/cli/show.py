@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shapelog.query.select import Selected
 
 
-class Total(StrEnum):
+class RankBy(StrEnum):
     """What signatures can be ranked by."""
 
     TIME = "time"
@@ -30,7 +30,7 @@ class Total(StrEnum):
 def show(
     read: options.Reader,
     ops: Annotated[str | None, Argument(metavar="[OPS]", help=options.OPS_HELP)] = None,
-    by: Annotated[Total, Option(help="Rank the rows by this total.")] = Total.TIME,
+    by: Annotated[RankBy, Option(help="Rank the rows by this total.")] = RankBy.TIME,
     on: options.OnCard = None,
     top: options.Rows = None,
     cover: options.Cover = None,
@@ -60,13 +60,13 @@ def show(
         rows = ranked(calls, by)
         shown = options.rows_shown(top, json, len(rows), f"signatures, by {by}")
     else:
-        by = Total.TIME
+        by = RankBy.TIME
         rows, notes = most_important(calls, ops or "all", None, cover)
         for text in notes:
             note(text)
         shown = options.rows_shown(top, True, len(rows), "signatures, by time")
     if rows and rows.calls.are_of_family("fused").all():
-        _show_patterns(selected, rows, shown, by, json, is_id(ops or ""))
+        _show_regions(selected, rows, shown, by, json, is_id(ops or ""))
     elif json:
         unpriced = logs.unpriced_ids(selected)
         print_json(logs.signature_record(*row, unpriced) for row in rows.first(shown))
@@ -77,7 +77,7 @@ def show(
         emit(logs.signature_table(rows, shown, selected, by))
 
 
-def _show_patterns(
+def _show_regions(
     selected: "Selected", rows: "Ranking", shown: int, by: str, json: bool, as_pages: bool
 ) -> None:
     """By time, they rank by what fusing would save. `rows` are all of them, not only the shown."""
@@ -86,21 +86,21 @@ def _show_patterns(
 
     found = savings(selected, list(rows.calls))
     shares = [share for _, share in rows]
-    if by == Total.TIME:
+    if by == RankBy.TIME:
         found.sort(key=lambda saving: -saving.total_us)
         running = list(itertools.accumulate(saving.total_us for saving in found))
         shares = [part / running[-1] if running[-1] else None for part in running]
     if json:
         print_json(
-            logs.signature_record(saving.stats, share, ()) | regions.pattern_keys(saving)
+            logs.signature_record(saving.stats, share, ()) | regions.region_keys(saving)
             for saving, share in zip(found[:shown], shares, strict=False)
         )
     elif as_pages:
         for saving in found:
             details = logs.signature_details(saving.stats, selected)
-            emit([*details, "", *regions.pattern_details(saving)])
+            emit([*details, "", *regions.region_details(saving)])
     else:
-        emit(regions.pattern_table(found[:shown], selected))
+        emit(regions.region_table(found[:shown], selected))
 
 
 def _show_ops(selected: "Selected", by: str, top: int | None, json: bool) -> None:

@@ -1,23 +1,24 @@
 """Storing how a run ended: its log, then its status."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from shapelog._util.text import printable
 from shapelog.collect.job import Failure, Recorded
-from shapelog.core.run import Run, calls_and_patterns
+from shapelog.core.run import Run, calls_and_regions
 from shapelog.store.replacing import RealRunKept, has_log, store_run, with_free_name
-from shapelog.store.status import Status, save_status, statuses_with_logs
+from shapelog.store.status import RunStatus, save_status, statuses_with_logs
+
+_log = logging.getLogger(__name__)
 
 _FAILED_FOLDER = "_failed"  # has the statuses of reruns that left no log, where an earlier one is
 
 
-def status_of(run: Run, status: str, **details: Any) -> Status:
+def status_of(run: Run, status: str, **details: Any) -> RunStatus:
     shared = ("model", "mode", "suite", "execution", "gpu", "batch_size", "seq_len", "precision")
-    return Status(
+    return RunStatus(
         **{name: getattr(run, name) for name in shared},
         status=status,
         tp=run.tp,
@@ -33,7 +34,7 @@ def status_of(run: Run, status: str, **details: Any) -> Status:
     )
 
 
-def real_run_kept(asked: Run) -> Status:
+def real_run_kept(asked: Run) -> RunStatus:
     """Never stored: the real run's own status stays."""
     return status_of(asked, "skipped", fail_type="Skip", fail_reason=str(RealRunKept()))
 
@@ -44,9 +45,8 @@ def store_outcome(
     recorded: Recorded | None,
     failure: Failure | None,
     force: bool,
-    say: Callable[[str], None],
     **details: Any,
-) -> Status:
+) -> RunStatus:
     """A script that raises has both a log and a failure; a model has one or the other."""
     verdict, is_set_aside = "ok", False
     if recorded is None:
@@ -54,7 +54,7 @@ def store_outcome(
         sources = [kept.source for kept in statuses_with_logs(folder, asked)]
         if asked.source in sources or has_log(folder, asked):
             folder /= _FAILED_FOLDER
-            say(printable(f"kept the earlier log of {run.name}; this run's status is in {folder}"))
+            _log.info(f"kept the earlier log of {run.name}; this run's status is in {folder}")
     else:
         try:
             stored = store_run(
@@ -63,11 +63,11 @@ def store_outcome(
         except RealRunKept:
             return real_run_kept(asked)
         for text in stored.notes:
-            say(printable(text))
+            _log.info(text)
         run, is_set_aside = stored.run, stored.is_set_aside
         asked = replace(asked, suffix=run.suffix)
         details["log_file"] = str(stored.path.relative_to(folder))
-        calls, _ = calls_and_patterns(recorded.entries)
+        calls, _ = calls_and_regions(recorded.entries)
         details["calls"] = sum(entry.count for entry in calls)
         details["signatures"] = len({entry.signature for entry in calls})
     if failure is not None:

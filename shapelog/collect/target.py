@@ -1,7 +1,7 @@
 """What `--device` means on this machine."""
 
+import logging
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from shapelog._util.errors import ShapeLogError, unknown
@@ -9,8 +9,10 @@ from shapelog.capture.simulator import runtime
 from shapelog.core.cards import CARDS
 from shapelog.core.run import SIMULATED_VARIABLE
 from shapelog.process.workers import Server, WorkerFailure
-from shapelog.process.workers.gpus import visible_gpus
+from shapelog.process.workers.gpus import showing_only, visible_gpus
 from shapelog.process.workers.pool import default_jobs
+
+_log = logging.getLogger(__name__)
 
 DEVICES = ("auto", "cuda", "cpu", "sim", *(f"sim:{card}" for card in CARDS), "sim:cpu")
 
@@ -51,12 +53,12 @@ class Target:
         """The environment of each worker that may run at once."""
         if self.device == "cuda" and not self.simulated:
             alike = [selector for selector, name in visible_gpus().items() if name == self.gpu]
-            return [{"CUDA_VISIBLE_DEVICES": selector} for selector in alike][:jobs]
+            return list(map(showing_only, alike))[:jobs]
         return [{}] * (jobs or (default_jobs() if self.simulated else 1))
 
     def environment(self) -> dict[str, str]:
         if not self.simulated:
-            return {} if self.device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
+            return {} if self.device == "cuda" else showing_only()
         return {
             SIMULATED_VARIABLE: "1",
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))) if self.card else "",
@@ -96,7 +98,7 @@ def _without_simulated_gpu(obstacle: str, may_fall_back: bool) -> Target:
 
 
 def start_server(
-    target: Target, libraries: list[str], environment: dict[str, str], say: Callable[[str], None]
+    target: Target, libraries: list[str], environment: dict[str, str]
 ) -> tuple[Server, Target]:
     """A server for the target, or for `sim:cpu` if `auto` chose a GPU that then fails to load."""
     if target.device == "cuda" and not target.simulated:
@@ -108,6 +110,6 @@ def start_server(
         if target.card is None:
             raise ShapeLogError(f"cannot start torch: {failure}; check its install") from failure
         fallback = _without_simulated_gpu(failure.reason, may_fall_back=bool(target.reason))
-        return start_server(fallback, libraries, environment, say)
-    say(target.describe())
+        return start_server(fallback, libraries, environment)
+    _log.info(target.describe())
     return server, target

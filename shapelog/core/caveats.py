@@ -79,7 +79,7 @@ class Caveat(StrEnum):
     SETUP = (
         "setup",
         "The log holds one step together with the script's set-up, so its time is too long. "
-        "Record it with --skip 1 --steps 1.",
+        "Record it with `shapelog record --skip 1 --steps 1`.",
         _TIME,
     )
     FAILED = (

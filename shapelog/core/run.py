@@ -12,9 +12,6 @@ from shapelog.core.ops import count_flops, family_of
 from shapelog.core.signature import Signature
 
 OPS_MARK = "/ops="
-PARTIAL = "partial"  # the caveat of a run that ended early
-INCOMPLETE = "incomplete"  # the caveat of a trace that has GPU time in no row
-FAILED_CALL = "failed"  # the caveat of a row whose last call raised, crashed or never returned
 SIMULATED_VARIABLE = "SHAPELOG_SIMULATED"
 
 
@@ -51,7 +48,7 @@ class Entry:
     @property
     def is_region(self) -> bool:
         """Whether it stands for a small graph of the other calls, as a fused pattern does."""
-        return self.signature.pattern is not None
+        return self.signature.region is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +116,7 @@ def judge_precision(entries: Iterable[Entry]) -> str | None:
     elements: Counter[str] = Counter()
     products: set[int] = set()
     narrowed: set[int] = set()
-    calls, _ = calls_and_patterns(entries)
+    calls, _ = calls_and_regions(entries)
     for entry in calls:
         signature = entry.signature
         floats = [t for t in signature.input_tensors if t.dtype in _PRECISIONS]
@@ -140,13 +137,13 @@ def judge_precision(entries: Iterable[Entry]) -> str | None:
     return "amp" if autocast else _PRECISIONS[dtype]
 
 
-def calls_and_patterns(entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
+def calls_and_regions(entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
     """Fused patterns are made of the other calls, so no sum may have both."""
     calls: list[Entry] = []
-    patterns: list[Entry] = []
+    regions: list[Entry] = []
     for entry in entries:
-        (patterns if entry.is_region else calls).append(entry)
-    return calls, patterns
+        (regions if entry.is_region else calls).append(entry)
+    return calls, regions
 
 
 def without_meta(entries: list[Entry]) -> list[Entry]:

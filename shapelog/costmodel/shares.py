@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shapelog._util.spelling import setting
 from shapelog._util.text import printable
 from shapelog.core.cards import CARDS, Card, card_named, short_name
 from shapelog.costmodel.calls import Array, codes
@@ -60,7 +61,8 @@ def row_times(rows: pa.Table, workload: Workload, on: Card | None) -> RowTimes:
             is_measured[chosen] = False
         elif own is None:
             unknown = "the logs name no GPU" if device == "cuda" else f"{device} is no known card"
-            notes.append(printable(f"{unknown}, so estimates are for {_STAND_IN}; --on picks one"))
+            remedy = f"{setting('on')} picks one"
+            notes.append(printable(f"{unknown}, so estimates are for {_STAND_IN}; {remedy}"))
 
     shares = time_shares(rows, estimated, is_measured, counts_per_step(rows))
     return RowTimes(estimated, cards, is_measured, workload.unpriced & ~is_measured, shares, notes)

@@ -9,10 +9,11 @@ from typing import Any
 from shapelog._torch import internals
 from shapelog._torch.internals import OpOverload, Parameter
 from shapelog.capture.recorder.describe import default_value
+from shapelog.core.caveats import Caveat
 from shapelog.core.run import Entry
 from shapelog.core.signature import Opaque, TensorSpec, Value
 from shapelog.interop.binding import bind, bind_triton
-from shapelog.interop.events import CallFinder, Event, Reading, dtype_of
+from shapelog.interop.events import CallFinder, Event, EventCall, count_steps, dtype_of
 from shapelog.interop.gpu_time import GpuTime
 from shapelog.interop.inferring import with_outputs
 from shapelog.interop.literals import parse_literal
@@ -36,7 +37,10 @@ def read(timeline: Timeline, cards: Any) -> Parsed:
     finder.search(timeline.root)
     gpu_time = GpuTime.of(timeline.kernels, finder.left_over) if timeline.kernels else None
     gpu = _card_name(cards, timeline)
-    return Parsed("profiler", finder.entries, ("aliasing", "device"), gpu, gpu_time)
+    caveats = Caveat.ALIASING, Caveat.DEVICE
+    return Parsed(
+        "profiler", finder.entries, caveats, gpu, gpu_time, steps=count_steps(timeline.root)
+    )
 
 
 def _card_name(cards: Any, timeline: Timeline) -> str | None:
@@ -62,11 +66,11 @@ class _Calls:
         self.entries: dict[str, Entry] = {}
         self.latest_dtypes: dict[tuple[int, ...], str] = {}  # by shape
 
-    def read(self, event: Event) -> Reading | None:
+    def read(self, event: Event) -> EventCall | None:
         if "Input type" not in event.data and not event.is_triton:
             return None
         op = _overload(event.name, tuple(event.data.get("Input type", ())))
-        return Reading(op, self.device, functools.partial(self.entry, event, op))
+        return EventCall(op, self.device, functools.partial(self.entry, event, op))
 
     def entry(self, event: Event, op: OpOverload | None, phase: str) -> Entry:
         reader = _Reader(event, self.device, self.latest_dtypes)

@@ -1,5 +1,6 @@
 """What the two kinds of profiler trace share: nested events, of which a mode sees one level."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from shapelog.core.ops.cost import launches_kernel
 from shapelog.core.run import Entry
 from shapelog.core.signature import short_dtype
 from shapelog.interop.binding import bind_triton
-from shapelog.interop.gpu_time import Kernel
+from shapelog.interop.gpu_time import TracedKernel
 from shapelog.interop.source import BadItem
 from shapelog.rebuild.resolve import overloads_of
 
@@ -40,7 +41,7 @@ _C_TYPES = {
 
 
 def dtype_of(c_type: str) -> str | None:
-    if c_type.startswith("c10::Float8"):
+    if c_type.startswith(("c10::Float8", "c10::Float4")):
         return short_dtype(c_type.removeprefix("c10::").lower())
     return _C_TYPES.get(c_type)
 
@@ -53,7 +54,7 @@ class Event:
     form: Any  # equal for events with as many arguments, and tensors in the same places
     is_triton: bool = False
     children: list["Event"] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)  # those that it launched itself
+    kernels: list[TracedKernel] = field(default_factory=list)  # those that it launched itself
     launches: int = 0  # of kernels, whether or not the trace saw them run
 
     @property
@@ -76,8 +77,26 @@ class Event:
             pending += [c for c in reversed(event.children) if into_calls or not c.is_call]
 
 
+def count_steps(root: Event) -> int | None:
+    """The whole iterations in a trace, by the profiler's marks or else by its optimizers' steps."""
+    marks = [event for event in root.walk() if event.name.startswith("ProfilerStep#")]
+    # With accumulated gradients, a script may mark each batch, and only some of those end a step.
+    updating = sum(any(map(_is_optimizer_step, mark.walk())) for mark in marks)
+    if marked := updating or sum(any(event.is_call for event in mark.walk()) for mark in marks):
+        return marked
+    steps_by_optimizer = Counter(
+        (step.name, repr([event.data.get("Input Dims") for event in step.children[-1:]]))
+        for step in filter(_is_optimizer_step, root.walk())
+    )
+    return min(steps_by_optimizer.values(), default=None)
+
+
+def _is_optimizer_step(event: Event) -> bool:
+    return event.name.startswith("Optimizer.step#")
+
+
 @dataclass(frozen=True)
-class Reading:
+class EventCall:
     """What a format makes of an event."""
 
     op: OpOverload | None  # None if this torch has no such overload
@@ -88,10 +107,10 @@ class Reading:
 class CallFinder:
     """Finds each call once, at the level that a dispatch mode sees, and each kernel's one call."""
 
-    def __init__(self, read: Callable[[Event], Reading | None], is_timed: bool = False) -> None:
+    def __init__(self, read: Callable[[Event], EventCall | None], is_timed: bool = False) -> None:
         self.read, self.is_timed = read, is_timed
         self.entries: list[Entry] = []
-        self.left_over: list[Kernel] = []
+        self.left_over: list[TracedKernel] = []
 
     def search(self, root: Event) -> None:
         pending = [(root, "forward", False)]
@@ -127,7 +146,7 @@ class CallFinder:
             entry = _with_time(entry, kernels)
         self.entries.append(entry)
 
-    def _add_loose(self, kernels: list[Kernel], phase: str) -> None:
+    def _add_loose(self, kernels: list[TracedKernel], phase: str) -> None:
         """Of the kernels that no call launched, Triton's are calls in their own right."""
         for kernel in kernels:
             if kernel.is_like_triton:
@@ -137,12 +156,12 @@ class CallFinder:
                 self.left_over.append(kernel)
 
 
-def _with_time(entry: Entry, kernels: list[Kernel]) -> Entry:
+def _with_time(entry: Entry, kernels: list[TracedKernel]) -> Entry:
     names = tuple(dict.fromkeys(kernel.name for kernel in kernels))
     return replace(entry, measured_us=sum((kernel.us for kernel in kernels), 0.0), kernels=names)
 
 
-def _is_wrapper(event: Event, reading: Reading, is_timed: bool) -> bool:
+def _is_wrapper(event: Event, reading: EventCall, is_timed: bool) -> bool:
     """Whether the calls inside it are the ones to count."""
     if event.is_triton:
         return False

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from shapelog.core.caveats import Caveat
 from shapelog.core.run import Entry
 from shapelog.core.signature import Opaque, TensorSpec, Value, short_dtype, tensors_in
 from shapelog.interop.binding import bind, bind_triton
-from shapelog.interop.events import CallFinder, Event, Reading, dtype_of
+from shapelog.interop.events import CallFinder, Event, EventCall, count_steps, dtype_of
 from shapelog.interop.source import BadItem, Parsed, expect, list_of, shape_and_strides
 from shapelog.rebuild.resolve import find_op
 
@@ -52,7 +53,7 @@ def read(root: Event) -> Parsed:
     finder = CallFinder(functools.partial(_read_event, {}))
     finder.search(root)
     # Its floats are printed to six digits.
-    return Parsed("execution-trace", finder.entries, ("rounded",))
+    return Parsed("execution-trace", finder.entries, (Caveat.ROUNDED,), steps=count_steps(root))
 
 
 def _side(node: dict[str, Any], side: str) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _attribute(node: dict[str, Any], name: str) -> Any:
     return node.get(name)
 
 
-def _read_event(seen: dict[Entry, Entry], event: Event) -> Reading | None:
+def _read_event(seen: dict[Entry, Entry], event: Event) -> EventCall | None:
     """Calls that are alike share the entry in `seen`, to save memory."""
     if not event.data:
         return None
@@ -83,7 +84,7 @@ def _read_event(seen: dict[Entry, Entry], event: Event) -> Reading | None:
     args = reader.values(inputs)
     device = "cuda" if any(t.device == "cuda" for t in tensors_in(args)) else "cpu"
     if event.is_triton:
-        return Reading(
+        return EventCall(
             None, device, lambda phase: bind_triton(event.name, args, phase, reader.caveats)
         )
     name = expect(schema, str, "its schema").partition("(")[0]
@@ -97,7 +98,7 @@ def _read_event(seen: dict[Entry, Entry], event: Event) -> Reading | None:
         found = bind(name, args, {}, 1, outputs, phase, reader.caveats)
         return seen.setdefault(found, found)
 
-    return Reading(find_op(name), device, entry)
+    return EventCall(find_op(name), device, entry)
 
 
 def _item_types(list_type: str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from shapelog.core.run import INCOMPLETE
+from shapelog.core.caveats import Caveat
 
 _TOLERATED_SHARE = 0.01  # of the GPU time; a run that lacks more is incomplete
 _TRITON_LAUNCHERS = ("cuLaunchKernel", "cuLaunchKernelEx", "hipModuleLaunchKernel")
@@ -31,7 +31,7 @@ _EXPLANATIONS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class TracedKernel:
     """One kernel, copy or fill on the GPU."""
 
     name: str
@@ -67,7 +67,7 @@ class GpuTime:
     missing_us: Mapping[str, float]  # by `Missing`, the largest first
 
     @classmethod
-    def of(cls, kernels: Iterable[Kernel], left_over: Iterable[Kernel]) -> "GpuTime":
+    def of(cls, kernels: Iterable[TracedKernel], left_over: Iterable[TracedKernel]) -> "GpuTime":
         missing: Counter[str] = Counter()
         for kernel in left_over:
             missing[kernel.why_missing.value] += kernel.us  # type: ignore[assignment]
@@ -81,7 +81,7 @@ class GpuTime:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return (INCOMPLETE,) if self.logged_share < 1 - _TOLERATED_SHARE else ()
+        return (Caveat.INCOMPLETE,) if self.logged_share < 1 - _TOLERATED_SHARE else ()
 
     def __str__(self) -> str:
         share, total = _percent(self.logged_share), f"{self.total_us / 1000:,.3f} ms"

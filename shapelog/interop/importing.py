@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from shapelog._util import limits
 from shapelog._util.errors import ShapeLogError, first_line
@@ -98,7 +98,7 @@ def _fingerprints(file: IO[bytes], path: Path, parsed: Parsed) -> tuple[str, ...
     so a list is the same only if it was moved, linked, gzipped or piped.
     """
     file.seek(0)
-    content = hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+    content = hashlib.file_digest(cast(Any, file), "sha256").hexdigest()[:16]
     if parsed.is_trace or path.is_fifo():
         return (content,)
     places = path.stat().st_ino, str(path.resolve()).removesuffix(".gz")

@@ -3,7 +3,7 @@
 import re
 
 from shapelog.core.ops.brief import SHORT_ID, main_dtype, short_op
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Value, tensors_in
 from shapelog.interop.source import NotExpressible
 from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource, Input

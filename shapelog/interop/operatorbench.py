@@ -78,7 +78,7 @@ def _sparse_tensor(
 
 def call_text(signature: Signature) -> str:
     """As their recorders write it: defaults are left off the end."""
-    if signature.pattern or is_launch(signature.op):
+    if signature.region or is_launch(signature.op):
         raise NotExpressible("this format holds torch's ops, and no fused pattern or Triton launch")
     op = resolve_op(signature.op)
     arguments = internals.without_defaults(op, signature.arguments, default_value)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from shapelog.core.ops.fused import is_backward
-from shapelog.core.run import FAILED_CALL
+from shapelog.core.caveats import Caveat
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Signature
 from shapelog.core.signature.region import GRAD_OUTPUT
 from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource
@@ -37,11 +37,11 @@ if __name__ == "__main__":
 def convert(stats: CallStats) -> str:
     signature = stats.signature
     # Making a failed call's inputs valid could mend the very fault that is to be reproduced.
-    call = CallSource(signature, as_logged=FAILED_CALL in stats.caveats)
+    call = CallSource(signature, as_logged=Caveat.FAILED in stats.caveats)
     lines = [*call.imports, *(f"{tensor.name} = {tensor.source}" for tensor in call.inputs)]
     result = call.result
-    if signature.pattern is not None and is_backward(signature):
-        names = signature.pattern.requires_grad
+    if signature.region is not None and is_backward(signature):
+        names = signature.region.requires_grad
         lines += [f"{name}.requires_grad_()" for name in names]
         result = f"torch.autograd.grad({result}, [{', '.join(names)}], {GRAD_OUTPUT})"
     lines += [*call.body, f"return {result}"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shapelog.interop.events import Event, dtype_of
-from shapelog.interop.gpu_time import Kernel
+from shapelog.interop.gpu_time import TracedKernel
 from shapelog.interop.source import BadItem, expect, list_of
 
 # In lower case. The last of each are the names that torch 1 used.
@@ -44,7 +44,7 @@ class _Span:
 class Timeline:
     def __init__(self, records: Iterable[Any]) -> None:
         self.root = Event("", 0, {}, None)
-        self.kernels: list[Kernel] = []
+        self.kernels: list[TracedKernel] = []
         self.us_by_device: Counter[str] = Counter()
         self._shared: dict[str, Any] = {}
         self._threads: defaultdict[tuple[str, str], list[_Op | _Span]] = defaultdict(list)
@@ -138,7 +138,9 @@ class Timeline:
         by_correlation = {span.correlation: span for span in self._launches if span.correlation}
         for span in sorted(self._on_gpu, key=lambda span: span.start):
             launch = by_correlation.get(span.correlation or 0)
-            kernel = Kernel(span.name, span.length, launch.name if launch else None, span.block)
+            kernel = TracedKernel(
+                span.name, span.length, launch.name if launch else None, span.block
+            )
             self.kernels.append(kernel)
             self.us_by_device[span.device] += span.length  # type: ignore[assignment]
             owner = self.root if kernel.is_from_graph else self._owner(span, launch)

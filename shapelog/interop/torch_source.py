@@ -13,7 +13,7 @@ from torch import Tensor
 from shapelog._torch import internals
 from shapelog._torch.tensors import distinct_part
 from shapelog._util.trees import leaves
-from shapelog.core.ops.fused import PICK, STEP_FUNCTIONS
+from shapelog.core.ops.regions import PICK, STEP_FUNCTIONS
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Signature, Symbol, TensorSpec, Value
 from shapelog.core.signature.region import Step
@@ -71,7 +71,7 @@ class CallSource:
         self._tensors = leaves(Tensor, call.arguments)
         self.inputs: list[Input] = []
         self.imports = ["import torchvision"] if signature.op.startswith("torchvision.") else []
-        if signature.pattern is None:
+        if signature.region is None:
             texts = {name: self._text(value) for name, value in signature.inputs}
             self.body: list[str] = []
             arguments = _argument_list(*internals.split_arguments(call.op, texts))
@@ -80,8 +80,8 @@ class CallSource:
         for name, value in signature.inputs:
             if isinstance(value, TensorSpec):
                 self._add_input(name, value)
-        self.body = [f"{step.result} = {self._step(step)}" for step in signature.pattern.steps]
-        self.result = signature.pattern.steps[-1].result
+        self.body = [f"{step.result} = {self._step(step)}" for step in signature.region.steps]
+        self.result = signature.region.steps[-1].result
 
     def _step(self, step: Step) -> str:
         args = list(map(self._text, step.args))

@@ -15,8 +15,8 @@ from shapelog.core.caveats import Caveat
 from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature
 from shapelog.costmodel.calls import Array
-from shapelog.costmodel.shares import RowTimes
-from shapelog.store.columns import counts_per_step, lists_hold, take_rows
+from shapelog.costmodel.shares import RowTimes, counts_per_step
+from shapelog.store.columns import lists_hold, take_rows
 from shapelog.store.derive import parse_call
 
 _ROWS_AT_ONCE = 2048  # that are held as Python objects
@@ -51,7 +51,7 @@ class CallStats:
     measured_us: float | None = None  # the mean of one call, if a trace measured it
     is_timed_by_measurement: bool = False  # whether `time_share` rests on that
     count_per_step: float = 0.0  # its calls in one step of each run, which is what times count
-    in_training: bool = False  # whether any run that makes the call trains
+    in_training: bool = False  # whether it is a forward call of a run that trains
 
     @property
     def count(self) -> int:
@@ -106,7 +106,7 @@ class _StoredCallStats(CallStats):
 
 _COLUMNS = (
     *("id", "op", "args", "user_costs", "family", "flops", "bytes", "count"),
-    *("steps", "count_per_step", "run"),
+    *("steps", "count_per_step", "run", "phase"),
     *("caveats", "device", "execution", "measured_us", *RunSizes._fields),
 )
 
@@ -241,7 +241,7 @@ class CallTable(Sequence[CallStats]):
             stats.count_per_step += mean if row["count_per_step"] is None else row["count_per_step"]
             stats.caveats.update(row["caveats"] or ())
             stats.simulated |= row["execution"] == "simulated"
-            stats.in_training |= row["run"] in self.training_runs
+            stats.in_training |= row["phase"] == "forward" and row["run"] in self.training_runs
         self._add_times(stats, rows)
         return stats
 

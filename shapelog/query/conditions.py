@@ -11,6 +11,7 @@ from typing import Any
 
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.globs import split_list
+from shapelog._util.spelling import setting
 from shapelog.core.ops.family import Sizes
 
 _Value = tuple[float, ...]  # one number, or one for each dimension; empty if it is unknown
@@ -61,8 +62,8 @@ class Condition:
             self._test = self._read_test(tree.body)
         except (SyntaxError, OverflowError):
             raise ShapeLogError(
-                f"cannot read --where {self._shown}; write it like m>=1024, 'n % 8 != 0' or "
-                "kernel=3x3"
+                f"cannot read {setting('where')} {self._shown}; write it like m>=1024, "
+                "'n % 8 != 0' or kernel=3x3"
             ) from None
 
     def holds(self, sizes: Sizes) -> bool:
@@ -72,7 +73,7 @@ class Condition:
             cause = "divides by zero; test the divisor first, as in 'k>0,m/k>2'"
         except (OverflowError, ValueError):
             cause = "has a power that is too large or not real; use a smaller whole exponent"
-        raise ShapeLogError(f"--where {self._shown} {cause}")
+        raise ShapeLogError(f"{setting('where')} {self._shown} {cause}")
 
     def _read_test(self, node: ast.expr) -> _Test:
         match node:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.globs import match_names, split_list
+from shapelog._util.spelling import setting
 
 
 def short_model_name(model: str) -> str:
@@ -29,16 +30,18 @@ def match_models(patterns: Iterable[str], known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(matched))
 
 
-def parse_sizes(flag: str, text: str) -> list[int]:
+def parse_sizes(name: str, text: str) -> list[int]:
+    """The numbers of a setting such as `batch_size`."""
     items = split_list(text)
     if not items or not all(item.isdecimal() and int(item) > 0 for item in items):
-        raise ShapeLogError(f"cannot read {flag} {text!r}; give positive numbers, such as 1,8,32")
+        remedy = "give positive numbers, such as 1,8,32"
+        raise ShapeLogError(f"cannot read {setting(name)} {text!r}; {remedy}")
     return list(dict.fromkeys(map(int, items)))
 
 
 def wanted_sizes(column: str, text: str) -> list[int | None]:
     """The values of `batch_size`, `seq_len` or `tp` that a filter such as `1,8` lets through."""
-    sizes: list[int | None] = [*parse_sizes("--" + column.replace("_", "-"), text)]
+    sizes: list[int | None] = [*parse_sizes(column, text)]
     if column == "tp" and 1 in sizes:
         sizes.append(None)  # a run without --tp is not split either
     return sizes

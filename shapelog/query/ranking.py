@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.globs import split_list
 from shapelog._util.shards import take_shard
+from shapelog._util.spelling import setting
 from shapelog._util.text import percent, plural
 from shapelog.core.caveats import Caveat
 from shapelog.core.ops import op_matcher
@@ -74,7 +75,7 @@ def most_important(
 ) -> tuple[Ranking, list[str]]:
     """At most `top` of the fewest that `cover` a share of the time, and notes for the user."""
     if cover is not None and not 0 < cover <= 1:
-        raise ShapeLogError(f"--cover is {cover:g}; give a share above 0 and up to 1, such as 0.95")
+        raise ShapeLogError(f"{setting('cover')} is {cover:g}; give a share above 0 and up to 1")
     candidates = _without_views(calls, ops)
     shares = candidates.time_shares
     # If none launches a kernel, their time is the host's, so it goes by calls.

@@ -1,4 +1,4 @@
-"""Selecting fused patterns, and pricing each as the calls that it is made of."""
+"""Selecting regions, and pricing each as the calls that it is made of."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shapelog._util.spelling import setting
 from shapelog.core.cards import Card
-from shapelog.core.ops.fused import FUSED, backward_of
+from shapelog.core.ops.regions import backward_of
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature
 from shapelog.costmodel.calls import Array, Parser
@@ -20,28 +21,28 @@ from shapelog.store.schema import to_table
 _ANY_RUN = Run(suite="", model="", device="", execution="")
 
 
-def are_patterns(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.equal(rows["family"], FUSED.name)
+def are_regions(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.is_valid(rows["region_count"])
 
 
 def in_wanted_phase(
-    path: Path, patterns: pa.Table, ops: set[str], ids: list[str], phase: str | None
+    path: Path, regions: pa.Table, ops: set[str], ids: list[str], phase: str | None
 ) -> tuple[pa.Table, list[str]]:
-    """The patterns that OPS names, and notes. Backward passes come only when they are asked for.
+    """The regions that OPS names, and notes. Backward passes come only when they are asked for.
 
-    With `--phase`, a forward pattern's id also stands for its backward pass.
+    With `--phase`, a forward region's id also stands for its backward pass.
     """
-    by_name, by_id = is_in(patterns["op"], list(ops)), is_in(patterns["id"], ids)
+    by_name, by_id = is_in(regions["op"], list(ops)), is_in(regions["id"], ids)
     if phase is not None:
-        forward = patterns.filter(by_id).filter(pc.field("phase") == "forward")
+        forward = regions.filter(by_id).filter(pc.field("phase") == "forward")
         calls = forward.select(["op", "args", "user_costs"]).to_pylist()
         backward_ids = [backward_of(parse_call(path, **call).signature).id for call in calls]
-        return patterns.filter(pc.or_(by_name, is_in(patterns["id"], [*ids, *backward_ids]))), []
-    is_forward = pc.equal(patterns["phase"], "forward")
+        return regions.filter(pc.or_(by_name, is_in(regions["id"], [*ids, *backward_ids]))), []
+    is_forward = pc.equal(regions["phase"], "forward")
     notes = []
     if pc.any(pc.and_not(by_name, is_forward)).as_py():
-        notes.append("these are the patterns' forward passes; --phase backward selects the others")
-    return patterns.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
+        notes.append(f"these are forward passes; {setting('phase', 'backward')} selects the others")
+    return regions.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
 
 
 def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:
@@ -49,21 +50,21 @@ def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:
 
 
 class EagerWorkload(Workload):
-    """Rows of which some are patterns. Each of those takes the time of its members."""
+    """Rows of which some are regions. Each of those takes the time of its members."""
 
     def __init__(self, rows: pa.Table, parse: Parser) -> None:
         super().__init__(rows, parse)
-        self._is_pattern = are_patterns(rows).to_numpy()
-        calls = rows.filter(are_patterns(rows)).select(["op", "args"]).to_pylist()
+        self._is_region = are_regions(rows).to_numpy()
+        calls = rows.filter(are_regions(rows)).select(["op", "args"]).to_pylist()
         signatures: dict[tuple[str, str], Signature] = {}
         places: dict[tuple[str, str], int] = {}  # of each distinct member
         owners, members = [], []
-        for row, call in zip(np.flatnonzero(self._is_pattern), calls, strict=True):
+        for row, call in zip(np.flatnonzero(self._is_region), calls, strict=True):
             key = call["op"], call["args"]
             if key not in signatures:
                 signatures[key] = parse(*key, None).signature
-            pattern = signatures[key].pattern
-            for member in pattern.members if pattern else ():
+            region = signatures[key].region
+            for member in region.members if region else ():
                 owners.append(row)
                 members.append(places.setdefault(member, len(places)))
         self._owners, self._places = np.array(owners, int), np.array(members, int)
@@ -78,7 +79,7 @@ class EagerWorkload(Workload):
 
     def _with_sums(self, own_us: Array, members_us: Array) -> Array:
         sums = np.bincount(self._owners, members_us[self._places], minlength=len(own_us))
-        return np.where(self._is_pattern, sums, own_us)
+        return np.where(self._is_region, sums, own_us)
 
     def slow_paths(self) -> list[str]:
         return self._members.slow_paths()

@@ -14,23 +14,24 @@ import pyarrow.compute as pc
 from shapelog._util import limits
 from shapelog._util.errors import ShapeLogError, unknown
 from shapelog._util.globs import match_names, split_list
+from shapelog._util.spelling import setting
 from shapelog.core.cards import Card
 from shapelog.core.ops import related_ops, select_ops
 from shapelog.core.ops.family import Sizes
-from shapelog.core.ops.fused import names_patterns
+from shapelog.core.ops.regions import names_regions
 from shapelog.core.run import OPS_MARK
 from shapelog.core.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.costmodel.calls import Array
-from shapelog.costmodel.shares import RowTimes, row_times
+from shapelog.costmodel.shares import RowTimes, counts_per_step, row_times
 from shapelog.costmodel.times import Workload
 from shapelog.query.calls import CallStats, CallTable, masks_of
 from shapelog.query.matching import match_models, wanted_sizes
-from shapelog.query.regions import EagerWorkload, are_patterns, in_wanted_phase
+from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
-from shapelog.store.columns import counts_per_step, is_in, lists_hold
+from shapelog.store.columns import is_in, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
 from shapelog.store.places import STATUS_FOLDER
-from shapelog.store.read import copy_notes, files_of, open_log, read_patterns, read_rows
+from shapelog.store.read import copy_notes, files_of, open_log, read_regions, read_rows
 from shapelog.store.schema import SCHEMA
 
 __all__ = ["DETAILS", "CallStats", "Selected", "Selection", "is_id", "select", "selection_of"]
@@ -74,7 +75,7 @@ class Selected:
         return self.workload_of(self.rows)
 
     def workload_of(self, rows: pa.Table) -> Workload:
-        kind = EagerWorkload if pc.any(are_patterns(rows)).as_py() else Workload
+        kind = EagerWorkload if pc.any(are_regions(rows)).as_py() else Workload
         return kind(rows, functools.partial(parse_call, self.path))
 
     @functools.cached_property
@@ -199,19 +200,19 @@ def _read_named_ops(
         rows = read_rows(path, columns)
         return _Sieve(rows), pa.concat_tables([rows.select(_INDEX_COLUMNS), *others]), []
     index = pa.concat_tables([read_rows(path, _INDEX_COLUMNS), *others])
-    patterns = SCHEMA.empty_table()
-    if any(names_patterns(term) or is_id(term) for term in split_list(selection.ops)):
-        patterns = read_patterns(path)
-        beside_patterns = read_patterns(beside) if beside else SCHEMA.empty_table()
-        found = (rows.select(_INDEX_COLUMNS) for rows in (patterns, beside_patterns))
+    regions = SCHEMA.empty_table()
+    if any(names_regions(term) or is_id(term) for term in split_list(selection.ops)):
+        regions = read_regions(path)
+        beside_regions = read_regions(beside) if beside else SCHEMA.empty_table()
+        found = (rows.select(_INDEX_COLUMNS) for rows in (regions, beside_regions))
         index = pa.concat_tables([index, *found])
     ops, ids, notes = _resolve_ops(path, selection.ops, index)
     rows = read_rows(path, columns, ops | set(ids.values()))
     if ids:
         rows = rows.filter(_are_named(rows, ops, ids))
-    if patterns.num_rows:
-        patterns, left_out = in_wanted_phase(path, patterns, ops, list(ids), selection.phase)
-        rows, notes = pa.concat_tables([rows, patterns.select(columns)]), [*notes, *left_out]
+    if regions.num_rows:
+        regions, left_out = in_wanted_phase(path, regions, ops, list(ids), selection.phase)
+        rows, notes = pa.concat_tables([rows, regions.select(columns)]), [*notes, *left_out]
     return _Sieve(rows), index, notes
 
 
@@ -272,7 +273,7 @@ def _resolve_ops(path: Path, ops: str, index: pa.Table) -> tuple[set[str], dict[
 
 def _only_id(path: Path, start: str, found: list[str]) -> str:
     if not found:
-        raise ShapeLogError(f"no signature {start} in {path}; name its logs with --logs")
+        raise ShapeLogError(f"no signature {start} in {path}; name its logs with {setting('logs')}")
     if len(found) > 1:
         raise ShapeLogError(f"{start} starts several ids; name {' or '.join(found[:3])}")
     return found[0]
@@ -286,15 +287,16 @@ def _provenance_notes(rows: pa.Table) -> list[str]:
         notes.append(f"{simulated} of the {len(runs)} selected runs were simulated")
     for run in runs:
         run["ops"] = run["run"].partition(OPS_MARK)[2]
-    for key, kind, flag in (
-        ("gpu", "cards", "--gpu"),
-        ("ops", "op filters", "--run"),
-        ("suite", "suites", "--suite"),
+    for key, kind, name in (
+        ("gpu", "cards", "gpu"),
+        ("ops", "op filters", "run"),
+        ("suite", "suites", "suite"),
     ):
         if mixed := _mixed_model(runs, key):
             model, found = mixed
             listed = ", ".join(sorted(found))
-            notes.append(f"{model} is counted from several {kind} ({listed}); {flag} picks one")
+            remedy = f"{setting(name)} picks one"
+            notes.append(f"{model} is counted from several {kind} ({listed}); {remedy}")
     return notes
 
 

@@ -7,17 +7,17 @@ from shapelog._util.globs import match_names, split_list
 from shapelog.query.matching import match_models, wanted_sizes
 from shapelog.query.notes import some_runs
 from shapelog.query.select import Selected, Selection
-from shapelog.store.status import Status, read_statuses
+from shapelog.store.status import RunStatus, read_statuses
 
 
-def failed_runs(selected: Selected, selection: Selection) -> list[Status]:
+def failed_runs(selected: Selected, selection: Selection) -> list[RunStatus]:
     """The selected runs that failed, and of which there is no log."""
     logged = set(selected.rows["run"].unique().to_pylist())
     statuses = selected_statuses(selected, selection)
     return [status for status in statuses if status.status == "failed" and status.run not in logged]
 
 
-def failure_notes(failed: list[Status]) -> list[str]:
+def failure_notes(failed: list[RunStatus]) -> list[str]:
     """A note on the runs that `failed_runs` gave, if there are any."""
     models = {status.run: status.model for status in failed}
     return (
@@ -27,7 +27,7 @@ def failure_notes(failed: list[Status]) -> list[str]:
     )
 
 
-def selected_statuses(selected: Selected, selection: Selection) -> list[Status]:
+def selected_statuses(selected: Selected, selection: Selection) -> list[RunStatus]:
     """Those of the runs that pass the filters on runs. No filter on calls can judge a status."""
     statuses = read_statuses(selected.path) if selected.path.is_dir() else []
     kept = statuses
@@ -53,3 +53,21 @@ def _matches(column: str, wanted: str, known: list[str]) -> set[str]:
             else:
                 names.update(match_names(column, [pattern], known))
     return names
+
+
+def filter_statuses(
+    statuses: list[RunStatus], models: str, gpu: str | None, suite: str | None, **sizes: str | None
+) -> list[RunStatus]:
+    """Each filter is a comma-separated list. `sizes` are `batch_size`, `seq_len` and `tp`."""
+    names = match_models(split_list(models), sorted({status.model for status in statuses}))
+    kept = [status for status in statuses if status.model in names]
+    for column, patterns in {"gpu": gpu, "suite": suite}.items():
+        if patterns is not None:
+            known = sorted({getattr(status, column) or "none" for status in statuses})
+            names = match_names(column, split_list(patterns), known)
+            kept = [status for status in kept if (getattr(status, column) or "none") in names]
+    for column, text in sizes.items():
+        if text is not None:
+            wanted = wanted_sizes(column, text)
+            kept = [status for status in kept if getattr(status, column) in wanted]
+    return kept

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shapelog._util.errors import ShapeLogError, unknown
+from shapelog._util.spelling import setting
 from shapelog._util.text import plural
 from shapelog.core.ops import FAMILIES, packet_of
 from shapelog.core.ops.family import Sizes
@@ -70,4 +71,4 @@ def _untested_note(rows: pa.Table) -> str:
     if len(packets) > _MOST_OPS_NAMED:
         named += f" and {plural(len(packets) - _MOST_OPS_NAMED, 'other op')}"
     calls = plural(pc.sum(rows["count"]).as_py(), "call")
-    return f"--where left out {calls} whose sizes are unknown: {named}"
+    return f"{setting('where')} left out {calls} whose sizes are unknown: {named}"

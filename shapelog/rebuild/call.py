@@ -17,7 +17,7 @@ from shapelog.core.signature import Opaque, Signature, Symbol, TensorSpec, Value
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
 from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.inputs import Draft, rules_for
-from shapelog.rebuild.region_op import PatternOp
+from shapelog.rebuild.region_op import RegionOp
 from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
 from shapelog.rebuild.retarget import float_dtype, retarget
 from shapelog.rebuild.tensors import NORMAL, Fill, make_tensor
@@ -44,9 +44,9 @@ class Call:
 
 
 def op_of(signature: Signature) -> internals.Op:
-    """What makes the call: one of torch's ops, a pattern's steps, or a Triton kernel."""
-    if signature.pattern is not None:
-        return PatternOp(signature)
+    """What makes the call: one of torch's ops, a region's steps, or a Triton kernel."""
+    if signature.region is not None:
+        return RegionOp(signature)
     if is_launch(signature.op):
         return TritonOp(signature)
     return resolve_op(signature.op)
@@ -72,7 +72,7 @@ def rebuild(
     if place.type == "cuda" and not torch.cuda.is_available():
         raise CannotRebuild("the inputs are for CUDA and there is no GPU; ask for device 'cpu'")
     signature = retarget(signature, place.type, dtype and float_dtype(str(dtype)))
-    if signature.pattern is not None:  # its casts follow the dtype
+    if signature.region is not None:  # its casts follow the dtype
         op = op_of(signature)
     _check(signature, op)
     with internals.without_modes(), torch.no_grad(), _seeded(seed, place):

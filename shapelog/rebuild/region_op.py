@@ -1,4 +1,4 @@
-"""A fused pattern as an op, which makes the calls that the model made."""
+"""A region as an op, which makes the calls that the model made."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shapelog._torch.internals import Parameter, PythonOp, split_arguments
 from shapelog._util.trees import leaves, map_leaves
-from shapelog.core.ops.fused import PICK, STEP_FUNCTIONS, is_backward
+from shapelog.core.ops.regions import PICK, STEP_FUNCTIONS, is_backward
 from shapelog.core.signature import Signature, Symbol, Value
 from shapelog.core.signature.region import GRAD_OUTPUT, Step
 from shapelog.rebuild.passes import Passes
@@ -32,14 +32,14 @@ class _Step(NamedTuple):
     last_uses: list[str]  # freed after it, as they are in the model
 
 
-class PatternOp(PythonOp):
+class RegionOp(PythonOp):
     """A log only picks among `STEP_FUNCTIONS` and gives them numbers, so it cannot add code."""
 
     def __init__(self, signature: Signature) -> None:
-        assert signature.pattern is not None
-        pattern = signature.pattern
+        assert signature.region is not None
+        region = signature.region
         self.is_backward = is_backward(signature)
-        self.keywords, self.requires_grad = pattern.keywords, pattern.requires_grad
+        self.keywords, self.requires_grad = region.keywords, region.requires_grad
         by_name = (*self.keywords, GRAD_OUTPUT)
         parameters = [
             Parameter(name, "Any", name not in by_name, None, name in by_name, False)
@@ -50,7 +50,7 @@ class PatternOp(PythonOp):
         )
         self._positional = [p.name for p in parameters if not p.keyword_only]
         _check(signature)
-        self._steps = _resolved(pattern.steps)
+        self._steps = _resolved(region.steps)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         values = dict(zip(self._positional, args, strict=True)) | kwargs
@@ -67,14 +67,14 @@ class PatternOp(PythonOp):
         return self.passes(self.forward, arguments).run()
 
     def passes(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Passes:
-        """`function` in the pattern's place. Inputs require gradients where the model's did."""
+        """`function` in the region's place. Inputs require gradients where the model's did."""
         tracked = {name: arguments[name].detach().requires_grad_() for name in self.requires_grad}
         given = {**arguments, **tracked}
         gradient = given.pop(GRAD_OUTPUT, None)
         args, kwargs = split_arguments(self, given)
         return Passes(functools.partial(function, *args, **kwargs), [*tracked.values()], gradient)
 
-    def with_dtypes(self, change: Callable[[torch.dtype], torch.dtype]) -> "PatternOp":
+    def with_dtypes(self, change: Callable[[torch.dtype], torch.dtype]) -> "RegionOp":
         changed = copy.copy(self)
         changed._steps = [
             step._replace(
@@ -99,20 +99,20 @@ def _filled(operands: list[Any], values: dict[str, Any]) -> list[Any]:
 
 def _check(signature: Signature) -> None:
     """Whether the steps are such as shapelog records. Exports rely on this too."""
-    assert signature.pattern is not None
-    pattern, names = signature.pattern, [name for name, _ in signature.inputs]
-    faults = set(pattern.keywords + pattern.requires_grad) - set(names)
-    for step in pattern.steps:
+    assert signature.region is not None
+    region, names = signature.region, [name for name, _ in signature.inputs]
+    faults = set(region.keywords + region.requires_grad) - set(names)
+    for step in region.steps:
         used = [symbol.name for symbol in leaves(Symbol, step.args) if symbol.kind == "variable"]
         faults |= set(used) - set(names)
         faults |= {step.function} - {*STEP_FUNCTIONS, PICK}
         faults |= {name for name, _ in step.kwargs if name not in _STEP_KEYWORDS}
         names.append(step.result)
     faults |= {
-        step.function for step in pattern.steps if len(step.args) < 1 + (step.function == PICK)
+        step.function for step in region.steps if len(step.args) < 1 + (step.function == PICK)
     }
     faults |= {name for name in names if not name.isidentifier() or names.count(name) > 1}
-    if faults or not pattern.steps:
+    if faults or not region.steps:
         unknown = ascii(min(faults, default="nothing"))
         raise CannotRebuild(f"the steps of {signature.op} name {unknown}; upgrade shapelog")
 

@@ -12,6 +12,7 @@ import torch
 from shapelog._torch import internals
 from shapelog._torch.internals import OpOverload
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 from shapelog.core.ops import packet_of
 from shapelog.core.signature import DTYPES, Symbol
 
@@ -67,7 +68,7 @@ def resolve_op(name: str) -> OpOverload:
     if op is None and namespace == "aten":
         raise CannotRebuild(f"torch {torch.__version__} has no {name}")
     if op is None:
-        raise CannotRebuild(f"{name} is not defined; name its module with --import")
+        raise CannotRebuild(f"{name} is not defined; name its module in {setting('imports')}")
     words = [rest.partition(".")[0]]
     words += [p.name for p in internals.parameters(op) if "str" in p.type]
     reaches_out = _OUTSIDE_NAMESPACES.fullmatch(namespace) or any(map(_OUTSIDE_WORDS.search, words))

@@ -47,12 +47,12 @@ def retarget(signature: Signature, device: str | None, dtype: str | None = None)
         return value
 
     inputs = tuple((name, change(v, name not in _ALWAYS_ON_CPU)) for name, v in signature.inputs)
-    pattern = signature.pattern
-    if pattern is not None:
+    region = signature.region
+    if region is not None:
         steps = (
             step._replace(args=change(step.args), kwargs=change(step.kwargs))  # type: ignore[arg-type]
-            for step in pattern.steps
+            for step in region.steps
         )
-        pattern = replace(pattern, steps=tuple(steps))
+        region = replace(region, steps=tuple(steps))
     outputs = tuple(map(change, signature.outputs))
-    return replace(signature, inputs=inputs, outputs=outputs, pattern=pattern)
+    return replace(signature, inputs=inputs, outputs=outputs, region=region)

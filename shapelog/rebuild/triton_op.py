@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from shapelog._torch.internals import Parameter, PythonOp
+from shapelog._util.spelling import setting
 from shapelog.capture.triton_launches import LAUNCH_OPTIONS
 from shapelog.capture.triton_launches.kernels import (
     find_kernels,
@@ -22,7 +23,9 @@ class TritonOp(PythonOp):
         by_keyword = [key for key in logged if key in ("grid", *LAUNCH_OPTIONS)]
         kernels = find_kernels(name)
         if not kernels:
-            raise CannotRebuild(f"{signature.op} is not defined; name its module with --import")
+            raise CannotRebuild(
+                f"{signature.op} is not defined; name its module in {setting('imports')}"
+            )
         fitting = [
             kernel
             for kernel in kernels

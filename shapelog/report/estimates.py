@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shapelog._util.text import duration, plural, table, wrap
-from shapelog.analysis.diffing import Change, Comparison
+from shapelog.analysis.diffing import Change, LogDiff
 from shapelog.analysis.estimates import Estimate
 from shapelog.core.caveats import Bearing, bearing_on
 from shapelog.core.ops import packet_of
@@ -40,6 +40,7 @@ def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
 
 
 def _estimate_cells(found: Estimate) -> dict[str, Any]:
+    high = duration(found.high_us) if found.is_whole else "?"
     return {
         "model": found.model,
         "mode": found.mode,
@@ -49,7 +50,7 @@ def _estimate_cells(found: Estimate) -> dict[str, Any]:
         "TP": found.tp,
         "card": found.card,
         "time": duration(found.time_us) + ("" if found.is_whole else "+?"),
-        "interval": f"{duration(found.low_us)}-{duration(found.high_us) if found.is_whole else '?'}",
+        "interval": f"{duration(found.low_us)}-{high}",
         "GiB": _gib(found.gpu_peak_bytes) or "?",
         "reserved": _gib(found.gpu_reserved_bytes),
         "fits": {True: "yes", False: "no", None: "?"}[found.fits],
@@ -119,7 +120,7 @@ def _signed(us: float) -> str:
     return ("-" if us < 0 else "+") + duration(abs(us))
 
 
-def diff_summary(comparison: Comparison) -> list[str]:
+def diff_summary(comparison: LogDiff) -> list[str]:
     lines = diff_lines(comparison.changes)
     if not lines:
         if comparison.is_same:
@@ -132,7 +133,7 @@ def diff_summary(comparison: Comparison) -> list[str]:
     return wrap(f"{plural(len(lines), 'change')}: {counted}; {_total(comparison)}")
 
 
-def _total(comparison: Comparison) -> str:
+def _total(comparison: LogDiff) -> str:
     if reason := comparison.why_no_total:
         return f"there is no total, as {reason}"
     old, new = comparison.old, comparison.new

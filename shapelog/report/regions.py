@@ -6,7 +6,7 @@ from typing import Any
 from shapelog._util.text import duration, table, width, wrap
 from shapelog.analysis.fusion import Saving
 from shapelog.core.ops.brief import SHORT_ID, some_models
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Signature, TensorSpec
 from shapelog.core.signature.region import GRAD_OUTPUT
 from shapelog.query.select import Selected
@@ -14,18 +14,18 @@ from shapelog.query.select import Selected
 _NUMBERS = ("calls", "eager", "fused", "saves")
 
 
-def pattern_keys(saving: Saving) -> dict[str, Any]:
+def region_keys(saving: Saving) -> dict[str, Any]:
     """What a pattern's JSON object has beyond any signature's."""
     signature = saving.stats.signature
     return {
         "phase": "backward" if is_backward(signature) else "forward",
-        "requires_grad": bool(signature.pattern and signature.pattern.requires_grad),
+        "requires_grad": bool(signature.region and signature.region.requires_grad),
         "fused_us": saving.fused_us,
         "total_saving_us": saving.total_us,
     }
 
 
-def pattern_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
+def region_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
     cells = [_cells(saving) for saving in savings]
     alike = {
         name: cells[0][name]
@@ -50,7 +50,7 @@ def pattern_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
 
 
 def _cells(saving: Saving) -> dict[str, str]:
-    stats, keys = saving.stats, pattern_keys(saving)
+    stats, keys = saving.stats, region_keys(saving)
     direction = keys["phase"]
     if direction == "forward" and keys["requires_grad"]:
         direction = "with grad"
@@ -68,7 +68,7 @@ def _cells(saving: Saving) -> dict[str, str]:
 
 
 def _inputs(signature: Signature) -> str:
-    keywords = signature.pattern.keywords if signature.pattern else ()
+    keywords = signature.region.keywords if signature.region else ()
     words = []
     for name, value in signature.inputs:
         if isinstance(value, TensorSpec) and name != GRAD_OUTPUT:
@@ -78,10 +78,10 @@ def _inputs(signature: Signature) -> str:
     return " ".join(words)
 
 
-def pattern_details(saving: Saving) -> list[str]:
+def region_details(saving: Saving) -> list[str]:
     """For a pattern's own page."""
     signature = saving.stats.signature
-    flows_to = signature.pattern.requires_grad if signature.pattern else ()
+    flows_to = signature.region.requires_grad if signature.region else ()
     members = ", ".join(call.op.removeprefix("aten.") for call in signature.members)
     return [
         *wrap(f"eager calls: {members}"),

@@ -9,13 +9,13 @@ from shapelog._util.text import plural, printable, table, wrap
 from shapelog.core.cards import CARDS
 from shapelog.core.caveats import Caveat
 from shapelog.core.signature import Signature
-from shapelog.store.status import Status
+from shapelog.store.status import RunStatus
 
 _NUMBERS = ("batch", "length", "TP", "calls", "seconds")
 _OPTIONAL = ("length", "TP", "card")  # left out where no run has one
 
 
-def status_table(statuses: Sequence[Status]) -> list[str]:
+def status_table(statuses: Sequence[RunStatus]) -> list[str]:
     cells = [_cells(status) for status in statuses]
     headers = [
         header
@@ -29,7 +29,7 @@ def status_table(statuses: Sequence[Status]) -> list[str]:
     return table(headers, rows, right=_NUMBERS, elastic=("model", "card", "caveats"))
 
 
-def _cells(status: Status) -> dict[str, object]:
+def _cells(status: RunStatus) -> dict[str, object]:
     card_keys = {card.name: key.upper() for key, card in CARDS.items()}
     return {
         "model": status.model,
@@ -46,14 +46,14 @@ def _cells(status: Status) -> dict[str, object]:
     }
 
 
-def _remarks(status: Status) -> str:
+def _remarks(status: RunStatus) -> str:
     if status.status == "ok":
         return "; ".join(status.notes)
     kind = f"{status.fail_type}: " if status.status == "failed" else ""
     return f"{kind}{status.fail_reason}"
 
 
-def status_summary(statuses: Sequence[Status]) -> list[str]:
+def status_summary(statuses: Sequence[RunStatus]) -> list[str]:
     outcomes = Counter(status.status for status in statuses)
     done = [status for status in statuses if status.status == "ok"]
     precisions = Counter(status.precision or "no floats" for status in done)
@@ -66,7 +66,7 @@ def status_summary(statuses: Sequence[Status]) -> list[str]:
     return wrap(text)
 
 
-def script_notes(status: Status, failed_call: Signature | None, logs: Path) -> list[str]:
+def script_notes(status: RunStatus, failed_call: Signature | None, logs: Path) -> list[str]:
     """What `record` says when it ends."""
     notes = []
     log = logs / (status.log_file or "")

@@ -55,13 +55,6 @@ def lists_hold(column: pa.ChunkedArray, values: Collection[str]) -> np.ndarray:
     return found
 
 
-def counts_per_step(rows: pa.Table) -> np.ndarray:
-    """Each row's calls in one step of its run. A run that does not know its steps is one."""
-    steps = np.maximum(rows["steps"].fill_null(1).to_numpy(), 1)
-    known = rows["count_per_step"].to_numpy()
-    return np.where(np.isnan(known), rows["count"].to_numpy() / steps, known)
-
-
 def _converted(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     column.validate(full=True)
     if column.type == field.type:

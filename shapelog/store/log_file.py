@@ -34,7 +34,7 @@ _NEVER_NULL = (*_ESSENTIAL, "run", "model", "id", "family", "signature")
 _ROWS_AT_ONCE = 1 << 15  # small chunks keep each later copy of one small
 
 
-class Kind(Flag):
+class RowKind(Flag):
     """Which rows to read. A region is made of the calls, so no sum may have both."""
 
     CALLS = auto()
@@ -75,7 +75,7 @@ def read_file(
     path: Path,
     columns: Sequence[str] = SCHEMA.names,
     ops: Collection[str] | None = None,
-    kind: Kind = Kind.CALLS,
+    kind: RowKind = RowKind.CALLS,
 ) -> pa.Table:
     """The file's rows in their order. Columns that it lacks, or holds outdated, are worked out."""
     with open_log(path) as (file, header):
@@ -90,7 +90,7 @@ def read_file(
         stored = [name for name in usable if name in needed]
         parts = [pa.schema(map(SCHEMA.field, {*stored, "region_count"})).empty_table()]
         parts += _table_rows(file, stored, ops, kind)
-        if Kind.REGIONS in kind and header.get("format") == 2:
+        if RowKind.REGIONS in kind and header.get("format") == 2:
             parts += _footer_patterns(file, stored, ops)
         rows = pa.concat_tables(parts, promote_options="default")
 
@@ -122,22 +122,22 @@ def _peaks_in(statuses: Path) -> tuple[pa.Array, pa.Array]:
 
 
 def _table_rows(
-    file: pq.ParquetFile, columns: list[str], ops: Collection[str] | None, kind: Kind
+    file: pq.ParquetFile, columns: list[str], ops: Collection[str] | None, kind: RowKind
 ) -> Iterator[pa.Table]:
     def wanted(stored: pa.Table) -> pa.Table:
         rows = conform(
             stored, SCHEMA, [name for name in _NEVER_NULL if name in stored.schema.names]
         )
-        if "region_count" in columns and kind != Kind.BOTH:
+        if "region_count" in columns and kind != RowKind.BOTH:
             is_call = rows["region_count"].is_null()
-            is_wanted = is_call if kind == Kind.CALLS else pc.invert(is_call)
+            is_wanted = is_call if kind == RowKind.CALLS else pc.invert(is_call)
             rows = rows if pc.all(is_wanted).as_py() else rows.filter(is_wanted)
         return rows if ops is None else rows.filter(is_in(rows["op"], ops))
 
-    if kind == Kind.REGIONS and "region_count" not in columns:
+    if kind == RowKind.REGIONS and "region_count" not in columns:
         return
     keys = [name for name in ("op", "region_count") if name in columns]
-    is_selective = ops is not None or kind == Kind.REGIONS
+    is_selective = ops is not None or kind == RowKind.REGIONS
     for group in range(file.num_row_groups):
         if not is_selective or wanted(file.read_row_group(group, keys)).num_rows:
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
@@ -154,6 +154,6 @@ def _footer_patterns(
     check_parquet_size(source)
     # A user who has filtered a run's calls away may have kept the footer.
     runs = pc.unique(conform(file.read(["run"]), SCHEMA)["run"]).to_pylist()
-    for rows in _table_rows(pq.ParquetFile(source), list({*columns, "run"}), ops, Kind.BOTH):
+    for rows in _table_rows(pq.ParquetFile(source), list({*columns, "run"}), ops, RowKind.BOTH):
         kept = rows.filter(is_in(rows["run"], runs)).select(columns)
         yield with_column(kept, "region_count", kept["count"])

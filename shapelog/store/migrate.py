@@ -15,7 +15,7 @@ from shapelog.core.ops.user_rules import STORED_SIZES
 from shapelog.store.derive import with_column
 from shapelog.store.log_file import (
     FOOTER_PATTERNS,
-    Kind,
+    RowKind,
     has_current_costs,
     open_log,
     own_columns,
@@ -71,7 +71,7 @@ def migrate(path: Path, keep: pc.Expression | None = None) -> pa.Schema:
     """
     with open_log(path) as (file, header):
         stored = file.read(use_threads=False)
-    rows = read_file(path, kind=Kind.BOTH)
+    rows = read_file(path, kind=RowKind.BOTH)
     padding = rows.num_rows - stored.num_rows  # the patterns from a footer
     for name in _users_columns(stored, header, rows.slice(0, stored.num_rows)):
         free_name, field = name, stored.field(name)

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.store.copies import repeats
-from shapelog.store.log_file import Kind, open_log, read_file
+from shapelog.store.log_file import RowKind, open_log, read_file
 from shapelog.store.places import log_files
 from shapelog.store.schema import SCHEMA
 
-__all__ = ["copy_notes", "files_of", "open_log", "read_patterns", "read_rows"]
+__all__ = ["copy_notes", "files_of", "open_log", "read_regions", "read_rows"]
 
 _MOST_NOTES = 3
 
@@ -27,7 +27,7 @@ def read_rows(
     path: Path,
     columns: Sequence[str] = SCHEMA.names,
     ops: Collection[str] | None = None,
-    kind: Kind = Kind.CALLS,
+    kind: RowKind = RowKind.CALLS,
 ) -> pa.Table:
     """The rows of a log file or folder; with `ops`, only those of these overloads.
 
@@ -35,7 +35,7 @@ def read_rows(
     """
     files = files_of(path)
     if not files:
-        raise ShapeLogError(f"{path} holds no logs; run `shapelog harvest`, or name other --logs")
+        raise ShapeLogError(f"{path} holds no logs; run `shapelog harvest`, or name other logs")
     copied = defaultdict(list)
     for repeat in repeats(files):
         if repeat.is_copy:
@@ -49,9 +49,9 @@ def read_rows(
     return pa.concat_tables(parts)
 
 
-def read_patterns(path: Path) -> pa.Table:
+def read_regions(path: Path) -> pa.Table:
     """The regions of the runs that `read_rows` reads, each with its own count in `count`."""
-    return read_rows(path, kind=Kind.REGIONS)
+    return read_rows(path, kind=RowKind.REGIONS)
 
 
 def copy_notes(path: Path) -> list[str]:

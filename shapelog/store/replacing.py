@@ -14,7 +14,7 @@ from shapelog._util.errors import ShapeLogError
 from shapelog.core.caveats import Caveat
 from shapelog.core.run import OPS_MARK, Entry, Run, is_own_file
 from shapelog.store.columns import lists_hold
-from shapelog.store.log_file import Kind, open_log, read_file, runs_in
+from shapelog.store.log_file import RowKind, open_log, read_file, runs_in
 from shapelog.store.migrate import migrate, migrate_folder
 from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.schema import SCHEMA
@@ -125,7 +125,7 @@ def _from_source(folder: Path, run: Run) -> Iterator[_Earlier]:
         for name, source in runs_in(path).items():
             if source != run.source or (source is None and not _is_named_like(name, run)):
                 continue
-            rows = read_file(path, ["run", "op", "caveats", *facts], kind=Kind.BOTH)
+            rows = read_file(path, ["run", "op", "caveats", *facts], kind=RowKind.BOTH)
             rows = rows.filter(pc.field("run") == name)
             [first] = rows.select(facts).slice(0, 1).to_pylist()
             is_partial = bool(lists_hold(rows["caveats"], [Caveat.PARTIAL]).any())

@@ -9,16 +9,14 @@ from typing import Any
 
 from shapelog._util.atomic import atomic, prepare_folder
 from shapelog._util.errors import ShapeLogError, first_line
-from shapelog._util.globs import match_names, split_list
 from shapelog.core.run import Run
-from shapelog.query.matching import match_models, wanted_sizes
 from shapelog.store.places import STATUS_FOLDER
 
 _FORMAT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class RunStatus:
     model: str
     mode: str | None
     status: str  # ok, skipped or failed
@@ -55,13 +53,13 @@ def _path(folder: Path, asked: Run) -> Path:
     return folder / STATUS_FOLDER / f"{asked.file_stem}.json"
 
 
-def save_status(folder: Path, asked: Run, status: Status) -> None:
+def save_status(folder: Path, asked: Run, status: RunStatus) -> None:
     """It joins the statuses of the other logs that the same request has left in the folder."""
     others = [kept for kept in statuses_with_logs(folder, asked) if kept.run != status.run]
     write_statuses(_path(folder, asked), [status, *others])
 
 
-def statuses_with_logs(folder: Path, asked: Run) -> list[Status]:
+def statuses_with_logs(folder: Path, asked: Run) -> list[RunStatus]:
     """Those of the request's earlier runs whose logs the folder still holds."""
     earlier = _read_if_sound(_path(folder, asked))
     return [status for status in earlier if (folder / (status.log_file or "")).is_file()]
@@ -76,7 +74,7 @@ def amend_statuses(folder: Path, run_name: str, changes: Mapping[str, Any] | Non
             write_statuses(path, kept + [status for status in statuses if status not in own])
 
 
-def write_statuses(path: Path, statuses: list[Status]) -> None:
+def write_statuses(path: Path, statuses: list[RunStatus]) -> None:
     prepare_folder(path.parent)
     document = {"format": _FORMAT, "runs": [dataclasses.asdict(status) for status in statuses]}
     with atomic(path) as draft:
@@ -87,12 +85,12 @@ def merged_status_file(folder: Path) -> Path:
     return folder / STATUS_FOLDER / "merged.json"
 
 
-def earlier_status(folder: Path, asked: Run) -> Status | None:
+def earlier_status(folder: Path, asked: Run) -> RunStatus | None:
     """How the same request last went. A damaged status is as good as none: the run is redone."""
     return next(iter(_read_if_sound(_path(folder, asked))), None)
 
 
-def read_statuses(folder: Path) -> list[Status]:
+def read_statuses(folder: Path) -> list[RunStatus]:
     """The latest status of each run."""
     found = [status for path in (folder / STATUS_FOLDER).glob("*.json") for status in _read(path)]
     latest = {status.run: status for status in sorted(found, key=lambda status: status.finished)}
@@ -106,43 +104,25 @@ def gpu_peaks(folder: Path) -> dict[str, int]:
     return {s.run: s.gpu_peak_bytes for s in by_age if isinstance(s.gpu_peak_bytes, int)}
 
 
-def _listing_order(status: Status) -> tuple:
+def _listing_order(status: RunStatus) -> tuple:
     sizes = [size or 0 for size in (status.tp, status.batch_size, status.seq_len)]
     return status.model.lower(), status.mode != "train", status.mode or "", sizes, status.run
 
 
-def filter_statuses(
-    statuses: list[Status], models: str, gpu: str | None, suite: str | None, **sizes: str | None
-) -> list[Status]:
-    """Each filter is a comma-separated list. `sizes` are `batch_size`, `seq_len` and `tp`."""
-    names = match_models(split_list(models), sorted({status.model for status in statuses}))
-    kept = [status for status in statuses if status.model in names]
-    for column, patterns in {"gpu": gpu, "suite": suite}.items():
-        if patterns is not None:
-            known = sorted({getattr(status, column) or "none" for status in statuses})
-            names = match_names(column, split_list(patterns), known)
-            kept = [status for status in kept if (getattr(status, column) or "none") in names]
-    for column, text in sizes.items():
-        if text is not None:
-            wanted = wanted_sizes(column, text)
-            kept = [status for status in kept if getattr(status, column) in wanted]
-    return kept
-
-
-def _read_if_sound(path: Path) -> list[Status]:
+def _read_if_sound(path: Path) -> list[RunStatus]:
     try:
         return _read(path)
     except ShapeLogError:
         return []
 
 
-def _read(path: Path) -> list[Status]:
+def _read(path: Path) -> list[RunStatus]:
     try:
         document = json.loads(path.read_bytes())
         if document["format"] > _FORMAT:
             raise ShapeLogError(f"{path} is in a newer format than this shapelog reads; upgrade it")
-        known = {field.name for field in dataclasses.fields(Status)}
-        return [Status(**{k: run[k] for k in known if k in run}) for run in document["runs"]]
+        known = {field.name for field in dataclasses.fields(RunStatus)}
+        return [RunStatus(**{k: run[k] for k in known if k in run}) for run in document["runs"]]
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise ShapeLogError(
             f"{path} is not a run status ({first_line(error, 120)}); delete it and harvest again"

@@ -8,7 +8,7 @@ import pyarrow as pa
 from shapelog._util.atomic import prepare_folder
 from shapelog._util.errors import ShapeLogError
 from shapelog.core.run import Entry, Run
-from shapelog.store.log_file import Kind, open_log
+from shapelog.store.log_file import RowKind, open_log
 from shapelog.store.migrate import write_rows
 from shapelog.store.places import STATUS_FOLDER, log_files
 from shapelog.store.read import read_rows
@@ -41,4 +41,4 @@ def prepare_logs_folder(folder: Path) -> None:
 def merge_logs(source: Path, target: Path) -> None:
     """Put a folder's rows into one small file, sorted by op so that readers can skip most of it."""
     order = [(name, "ascending") for name in ("op", "id", "run")]
-    write_rows(target, read_rows(source, kind=Kind.BOTH).sort_by(order), {"merged": True})
+    write_rows(target, read_rows(source, kind=RowKind.BOTH).sort_by(order), {"merged": True})

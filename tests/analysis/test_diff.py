@@ -1,3 +1,6 @@
+import dataclasses
+
+import logs_by_hand
 import pytest
 from logs_by_hand import attention, mm, relu, write
 
@@ -48,3 +51,11 @@ def test_the_same_work_done_another_way_is_one_line(cli, before, after, kind):
     lines = [line.split() for line in cli("diff", "old", "new").out.splitlines()]
     kinds = [words[1] for words in lines if words[0] in (before.id[:8], after.id[:8])]
     assert sorted(kinds) == ([kind] if kind else ["added", "removed"])
+
+
+def test_no_total_rests_on_unpriced_calls(cli):
+    product = logs_by_hand.mm(4096, 4096, 4096)
+    launch = dataclasses.replace(product, op="triton.matmul", outputs=())
+    logs_by_hand.write("old", {product: 1}), logs_by_hand.write("new", {launch: 1})
+    assert "no total" in " ".join(cli("diff", "old", "new").out.split())
+    assert cli("estimate", "--logs", "new", "--json").rows[0]["unpriced"] == ["triton.matmul"]

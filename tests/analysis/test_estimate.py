@@ -7,7 +7,7 @@ from logs_by_hand import attention, call, mm, relu, tensor, write
 
 import shapelog
 from shapelog.bench.replay.files import write_results
-from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.outcomes import Checked, Status
 from shapelog.bench.replay.results import Result
 from shapelog.core.cards import CARDS
 from shapelog.core.signature import Opaque, Signature, TensorSpec
@@ -199,12 +199,15 @@ def test_speedups_follow_amdahls_law(cli):
         names = {"id": signature.id, "op": signature.op, "signature": str(signature)}
         return Result(**names, count=1, impl="mine", position=1, **fields)
 
+    def credited(results, **environment):
+        write_results(Path("results.parquet"), results, environment)
+        return cli("estimate", "--logs", logs, "--results", "results.parquet", "--json")
+
     right, wrong = result(BIG, status=Status.OK, speedup=2), result(WIDE, status=Status.WRONG)
-    write_results(Path("results.parquet"), [right, dataclasses.replace(wrong, speedup=9)], {})
-    found = cli("estimate", "--logs", logs, "--results", "results.parquet", "--json")
-    assert found.rows[0]["speedup"] == pytest.approx(gain) and "wrong on 1" in found.err
-    write_results(Path("results.parquet"), [wrong], {})
-    cli("estimate", "--logs", logs, "--results", "results.parquet").refused("no speed-up")
+    assert credited([right], device="cuda").rows[0]["speedup"] == pytest.approx(gain)
+    credited([right, wrong], device="cuda").refused("was wrong on 1")
+    credited([right], device="cpu").refused("timed on a CPU")
+    credited([dataclasses.replace(right, checked=Checked.NONE)], device="cuda").refused("checked")
 
 
 def test_no_matching_run_gives_an_empty_table(cli):
@@ -221,8 +224,8 @@ def test_show_ranks_by_measured_time_where_there_is_one(cli):
     def order(*flags):
         return [row["id"] for row in cli("show", "all", "--logs", logs, *flags, "--json").rows]
 
-    assert order() == [WIDE.id, small.id, BIG.id]
-    assert order("--by", "time") == [small.id, BIG.id, WIDE.id]
+    assert order("--by", "calls") == [WIDE.id, small.id, BIG.id]
+    assert order() == [small.id, BIG.id, WIDE.id]
     assert order("--by", "time", "--on", "a100")[-1] == small.id
     found = cli("show", "all", "--logs", logs, "--cover", 0.85)
     assert "90.0% of measured time" in found.err and " 45us" in found.out

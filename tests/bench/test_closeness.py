@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shapelog.bench.correctness.closeness import Target
+from shapelog.bench.correctness.closeness import Expected
 from shapelog.bench.correctness.tolerance import Tolerance
 
 TOLERANCE = Tolerance(relative=1e-3, floor=1e-6, stored=0, bias=None, input_move=0)
@@ -15,4 +15,6 @@ TOLERANCE = Tolerance(relative=1e-3, floor=1e-6, stored=0, bias=None, input_move
 def test_a_wrong_element_is_named_by_its_index(shape, index):
     found = torch.ones(shape)
     found[tuple(index)] = 2
-    assert Target(torch.ones(shape), TOLERANCE, huge=1e30).excess(found).part == f"element {index}"
+    assert (
+        Expected(torch.ones(shape), TOLERANCE, huge=1e30).excess(found).part == f"element {index}"
+    )

@@ -10,19 +10,19 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, only, recorded
+from helpers import only, recorded
 
 from shapelog.bench.correctness.attention import written_out
 from shapelog.bench.correctness.memory import Arena
 from shapelog.bench.correctness.outcome import Observation
 from shapelog.bench.replay.impls import ATEN, Impl, parse_impl
-from shapelog.bench.replay.measure import Trial
 from shapelog.bench.replay.pool import InProcessPool
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.bench.replay.worker.kernels import Kernel
 from shapelog.bench.replay.worker.taps import GraphTap
 from shapelog.core.signature import Signature, TensorSpec, contiguous_strides
-from shapelog.rebuild.call import rebuild
+from shapelog.rebuild.call import Call, rebuild
 
 aten = torch.ops.aten
 X = torch.ones(48, 48)
@@ -373,11 +373,31 @@ def test_a_sliding_window_is_given_to_sdpa_as_a_mask(queries):
     is_wrong(wrong)
 
 
-def test_a_seeded_part_of_the_mutants(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    from scripts.bench.mutants import MUTANTS, RIGHT, try_all
+def test_a_seeded_part_of_the_mutants():
+    from scripts.bench.mutants.__main__ import MUTANTS, RIGHT, try_all
 
     in_fp32 = [replace(mutant, dtypes=(torch.float32,)) for mutant in MUTANTS[::13]]
     counts = try_all(in_fp32, small=True, verbose=False)
     assert counts.pop(RIGHT)["replay"] == 0 and len(counts) >= 6
     assert [kind for kind, count in counts.items() if count["replay"] < count["trials"]] == []
+
+
+def in_tf32(a, b):
+    return torch.mm(*((x.view(torch.int32) & -(1 << 13)).view(torch.float32) for x in (a, b)))
+
+
+def test_a_product_in_tf32_is_told_of_the_setting(monkeypatch):
+    signature = call_of(aten.mm.default, X, X.clone())
+    is_wrong(judge(signature, in_tf32), "TF32, which is Triton's default; `tf32=True` allows it")
+    assert "TF32" not in judge(signature, lambda a, b: a @ b * 1.1).reason
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    passes(judge(signature, in_tf32))
+
+
+def test_an_op_that_refuses_a_wider_dtype_is_its_own_reference(monkeypatch):
+    def refuse(call):
+        raise ValueError("only bf16 is supported")
+
+    signature = call_of(aten.mm.default, X, X.clone())
+    monkeypatch.setattr(Call, "run", refuse)
+    is_wrong(judge(signature, lambda a, b: a @ b * 1.01), "off by")

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, saved, tiny_bert
+from helpers import saved, tiny_bert
 
 from shapelog import benchmark, construct_input, open_logs
 from shapelog.bench.replay.worker.cuda import CudaDevice
@@ -47,8 +47,8 @@ def test_a_real_harvest_verifies(cli, tmp_path):
 @pytest.mark.simulated_gpu
 @pytest.mark.process
 def test_the_simulator_agrees_with_this_gpu():
-    script = ROOT / "scripts" / "compare_real_and_simulated.py"
-    subprocess.run([sys.executable, script, "--models", "hf_Bert"], check=True)
+    script = "-m", "scripts.validate.real_and_simulated"
+    subprocess.run([sys.executable, *script, "--models", "hf_Bert"], check=True)
 
 
 @pytest.mark.process

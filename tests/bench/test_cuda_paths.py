@@ -87,12 +87,18 @@ def replayed(call, settings):
     # The search for GPUs starts a process of its own, which has no stand-in.
     with mock.patch("shapelog.process.workers.gpus.visible_gpus", lambda: {"0": "simulated"}):
         replay = Replay([call], [ATEN, ATEN], Settings(device="cuda", in_process=True, **settings))
-    return [(r.status, r.reason, r.median_us) for batch in replay.results() for r in batch[:1]]
+    return [
+        (r.status, r.reason, r.median_us, r.checked)
+        for batch in replay.results()
+        for r in batch[-1:]
+    ]
 
 
 def test_replay_runs_the_call_and_reports_no_time(on_cuda, smallest):
-    assert on_cuda(replayed, smallest["mm"], {"check_only": True}) == [("ok", None, None)]
-    [(status, reason, time)] = on_cuda(replayed, smallest["mm"], {})
+    # No kernel runs here, so the candidate's output stays unwritten, which no check may pass.
+    [(status, _, time, checked)] = on_cuda(replayed, smallest["mm"], {"check_only": True})
+    assert time is None and status != "failed" and (status, checked) != ("ok", "full")
+    [(status, reason, time, _)] = on_cuda(replayed, smallest["mm"], {})
     assert (status, time) == ("skipped", None) and "simulated" in reason
 
 

@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 import shapelog
 from shapelog.bench.profile import worker
 from shapelog.bench.profile.events import device_microseconds, op_inside
-from shapelog.bench.profile.findings import Plan
+from shapelog.bench.profile.findings import ProfilePlan
 from shapelog.bench.profile.plan import mean_and_deviation, replay_settings
 
 
@@ -135,5 +135,5 @@ def test_a_step_is_profiled_again_if_cupti_lost_its_start(monkeypatch, lost):
 
 
 def test_on_a_gpu_the_replay_is_timed_as_the_model_is():
-    settings = replay_settings(Plan(device="cuda", steps=1, warmup=1, threads=1), budget=1)
+    settings = replay_settings(ProfilePlan(device="cuda", steps=1, warmup=1, threads=1), budget=1)
     assert (settings.cold, settings.timer) == (False, "profiler")

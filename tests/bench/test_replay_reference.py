@@ -136,7 +136,7 @@ def test_our_own_failure_is_no_pass_and_not_the_baselines(
         raise error
 
     monkeypatch.setattr(owner, method, fail)
-    found = replay(["aten", "right"], "--min-coverage", 0.5)
+    found = replay(["aten", "right"])
     baseline, row = found.rows
     assert baseline["status"] == "ok" and baseline["median_us"] and found.status == 1
     assert (row["status"], row["checked"], row["median_us"]) == ("skipped", "none", None)

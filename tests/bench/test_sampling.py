@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from shapelog import ShapeLog
-from shapelog.bench.replay.bench import FirstCall
 from shapelog.bench.replay.budget import Budget
 from shapelog.bench.replay.impls import Impl
-from shapelog.bench.replay.measure import Trial
-from shapelog.bench.replay.outcomes import Checked, Judgement, Status
+from shapelog.bench.replay.outcomes import Checked, FirstCall, Judgement, Status
 from shapelog.bench.replay.pool import Pool
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.bench.timers.wall import calls_per_block
 
 

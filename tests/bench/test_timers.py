@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from fake_gpu import MIB, FakeGpu, FakeKernel
 from helpers import only, recorded
 
-from shapelog.bench.replay.bench import FirstCall
 from shapelog.bench.replay.impls import ATEN, Impl
-from shapelog.bench.replay.measure import Trial
-from shapelog.bench.replay.outcomes import Checked, Judgement, Measurement, Status
+from shapelog.bench.replay.outcomes import Checked, FirstCall, Judgement, Measurement, Status
 from shapelog.bench.replay.pool import Pool
 from shapelog.bench.replay.results import add_peak_share, results_of
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.bench.replay.worker import nvml
 from shapelog.bench.timers import GPU_TIMERS, CannotTime, Gpu
 from shapelog.bench.timers.device import Clocks, KernelRecord

@@ -15,16 +15,16 @@ from torch.utils.checkpoint import checkpoint
 import shapelog
 from shapelog import ShapeLog
 from shapelog.analysis.fusion import savings
-from shapelog.capture.patterns.graph import Call
+from shapelog.capture.patterns.graph import TracedCall
 from shapelog.capture.recorder.threads import following_threads
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Signature
 from shapelog.core.signature.region import Step, variable
 from shapelog.query.select import Selected
 from shapelog.rebuild.call import op_of, rebuild
 from shapelog.rebuild.resolve import CannotRebuild
 from shapelog.store.derive import with_column
-from shapelog.store.read import read_patterns
+from shapelog.store.read import read_regions
 
 WIDTH, EPS = 8, 1e-5
 HALVES, ALTERNATE = (slice(4), slice(4, 8)), (slice(0, 8, 2), slice(1, 8, 2))
@@ -371,7 +371,7 @@ def test_the_backward_pass_counts_only_when_it_runs():
         checkpoint(llama, x, w, use_reentrant=True).sum().backward()
 
     found, _ = patterns_in(train)
-    counts = {(is_backward(s), s.pattern.requires_grad): n for s, n in found.items()}
+    counts = {(is_backward(s), s.region.requires_grad): n for s, n in found.items()}
     assert counts == {(False, ("x",)): 3, (False, ()): 1, (True, ("x",)): 2}
     [backward] = filter(is_backward, found)
     # Autograd adds the two uses of the widened input. The residual's addition is not the norm's.
@@ -409,7 +409,7 @@ def test_a_long_program_keeps_its_graph_small_and_its_counts_right():
         for _ in range(300):
             x = x + llama(x, w)
         gc.collect()
-        assert sum(type(item) is Call for item in gc.get_objects()) < 300
+        assert sum(type(item) is TracedCall for item in gc.get_objects()) < 300
     assert log.logs["fused.rms_norm"].total() == 300
 
 
@@ -431,7 +431,9 @@ def test_patterns_leave_every_sum_unchanged(logs, tmp_path, cli):
     with ShapeLog(tmp_path / "plain" / "mine.parquet"):
         step()
     plain = tmp_path / "plain"
-    pd.testing.assert_frame_equal(pd.read_parquet(logs), pd.read_parquet(plain))
+    pd.testing.assert_frame_equal(
+        pd.read_parquet(logs).query("count > 0").reset_index(drop=True), pd.read_parquet(plain)
+    )
     assert shapelog.open_logs(logs) == shapelog.open_logs(plain)
     for command in (["show"], ["show", "all"], ["show", "*r*"], ["estimate", "--on", "h100"]):
         with_patterns, without = (cli(*command, "--logs", f, "--json") for f in (logs, plain))
@@ -468,7 +470,7 @@ def test_a_patterns_speedup_saves_its_share_of_the_step(logs, cli):
 
 
 def test_patterns_are_priced_on_a_variant_of_a_card(logs):
-    patterns = read_patterns(logs)
+    patterns = read_regions(logs)
     patterns = with_column(patterns, "gpu", ["NVIDIA H100 PCIe"] * patterns.num_rows)
     selected = Selected(logs, patterns, [])
     found = savings(selected, list(selected.call_stats()))
@@ -500,4 +502,4 @@ def test_construct_input_gives_a_fused_functions_arguments(logs):
 def test_a_log_cannot_add_code(step):
     [signature] = patterns_in(llama, *norm_inputs())[0]
     with pytest.raises(CannotRebuild, match="the steps of"):
-        rebuild(replace(signature, pattern=replace(signature.pattern, steps=(step,))))
+        rebuild(replace(signature, region=replace(signature.region, steps=(step,))))

@@ -91,16 +91,6 @@ def test_each_kind_of_mask_has_its_own_row(cli):
     assert re.findall(r"calls: (\d)", cli("show", first["id"], "--logs", log).out) == ["2", "1"]
 
 
-def test_only_its_id_selects_a_retired_signature(cli):
-    Path("logs").mkdir()
-    current = products("logs/net.parquet", (2, 4, 8, 3))
-    retired = products("logs/_retired.parquet", (64, 4, 8, 1), (5, 4, 8, 1))
-    new_id, old_id = (read_rows(Path(log))["id"][0].as_py() for log in (current, retired))
-    assert [row["id"] for row in cli("show", "all", "--logs", "logs", "--json").rows] == [new_id]
-    found = cli("show", f"mm,{old_id[:8]}", "--logs", "logs", "--json")
-    assert [row["id"] for row in found.rows] == [new_id, old_id] and "earlier release" in found.err
-
-
 def test_a_filter_that_tested_every_call_has_no_note(show):
     assert "unknown" not in show("mm", "--where", "m>=64").err
 

@@ -15,7 +15,7 @@ from shapelog.collect.suites.llm import adapt, attention, build, experts, steps
 from shapelog.core.ops import named_sizes
 from shapelog.core.run import Run
 from shapelog.query.matching import match_models
-from shapelog.store.status import Status, merged_status_file, write_statuses
+from shapelog.store.status import RunStatus, merged_status_file, write_statuses
 
 pytestmark = pytest.mark.skipif(not adapt.has_transformers_5(), reason="needs transformers 5")
 
@@ -322,9 +322,9 @@ def test_status_filters(cli, tmp_path, flags, runs):
     shared = {"model": "hf:x/llama", "mode": "decode", "status": "ok", "suite": "builtin"}
     h100 = {"gpu": "NVIDIA H100 80GB HBM3", "batch_size": 64, "execution": "simulated"}
     statuses = [
-        Status(**shared, run="a", execution="real", batch_size=1, seq_len=512),
-        Status(**shared, **h100, run="b", seq_len=512, tp=1),
-        Status(**shared, **h100, run="c", seq_len=4096, tp=8),
+        RunStatus(**shared, run="a", execution="real", batch_size=1, seq_len=512),
+        RunStatus(**shared, **h100, run="b", seq_len=512, tp=1),
+        RunStatus(**shared, **h100, run="c", seq_len=4096, tp=8),
     ]
     write_statuses(merged_status_file(tmp_path), statuses)
     found = cli("status", "--logs", tmp_path, "--json", *flags)

@@ -58,7 +58,8 @@ def test_each_name_in_a_family_or_trait_matches_a_real_op(torchs_ops):
     sets = [value for m in modules for value in vars(m).values() if isinstance(value, OpSet)]
     sets += [family.members for family in FAMILIES.values()]
     without_overloads = "higher_order.flex_attention", "triton.any_kernel", "fused.rms_norm"
-    real = [*torchs_ops, *without_overloads]
+    inductors = [f"triton.triton_{kind}_fused_add_0" for kind in ("poi", "per", "red", "for")]
+    real = [*torchs_ops, *without_overloads, *inductors, str(torch.ops.prim.device.default)]
     unmatched = []
     for name in {name for ops in sets for name in ops.names}:
         stem = max(name.replace("::", "*").replace("?", "*").replace(".", "*").split("*"), key=len)
@@ -303,7 +304,7 @@ def test_bytes_are_the_least_traffic(name):
 
 @pytest.mark.parametrize("path", sorted(reference_folder().glob("*.parquet")), ids=lambda p: p.stem)
 def test_the_reference_logs_hold_what_todays_rules_give(path):
-    """If a rule has changed, raise RULES_VERSION and run `python -m scripts.reference.merge --migrate`."""
+    """If a rule has changed, raise RULES_VERSION and run `scripts.reference.merge --migrate`."""
     with open_log(path) as (file, header):
         assert not is_outdated(file.schema_arrow, header)
     rows = pq.read_table(path, columns=["op", "args", "user_costs", *COST_COLUMNS])

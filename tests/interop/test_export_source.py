@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from shapelog import ShapeLog
 from shapelog._util.trees import leaves
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 from shapelog.rebuild.call import op_of
 
 
@@ -61,7 +61,7 @@ def test_a_kernelbench_problem_computes_the_baseline(cli, log):
         signature = signatures[file.stem[-8:]]
         model, inputs, output = run_as_kernelbench(file)
         assert output.shape == signature.output_tensors[0].shape
-        if signature.pattern is not None:
+        if signature.region is not None:
             eps = [None] if signature.op == "fused.rms_norm" else []
             assert torch.equal(output, op_of(signature).forward(*inputs, *model.buffers(), *eps))
 

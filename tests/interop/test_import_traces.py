@@ -5,20 +5,16 @@ import itertools
 import json
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import recorded, train_step
 from torch.profiler import profile
 
-from shapelog.core.run import Run
 from shapelog.interop import lenient_json
+from shapelog.interop.events import dtype_of
 from shapelog.interop.importing import read_foreign
-from shapelog.store.parquet import write_parquet
 from shapelog.store.read import read_rows
-from shapelog.store.schema import ADDED_IN_FORMAT_2, to_table
-from shapelog.store.write import prepare_logs_folder
 
 LOGS = Path("logs/local")
 CARDS = [{"id": 0, "name": "NVIDIA T400"}, {"id": 1, "name": "NVIDIA H200"}]
@@ -200,17 +196,6 @@ def test_an_old_trace_loses_no_op_and_gains_no_guess(imported, listed):
     assert len(rows) == 4
 
 
-def test_a_format_1_import_is_replaced_now_that_its_card_is_known(cli):
-    path = Path(write(events_of(mm(launch(("gemm", 9))))))
-    old = Run(suite="profiler", model="trace", device="cuda", execution="imported")
-    table = to_table(old, read_foreign(path)[1]).drop_columns(list(ADDED_IN_FORMAT_2))
-    prepare_logs_folder(LOGS)
-    write_parquet(LOGS / f"{old.file_stem}.parquet", table, {"kind": "log", "format": 1})
-    assert "replaced the earlier run" in cli("import", path).err
-    [row] = pq.read_table(LOGS).to_pylist()
-    assert (row["run"], row["gpu"], row["count"]) == ("profiler/trace/cuda", "NVIDIA H200", 1)
-
-
 @pytest.mark.parametrize(
     "name",
     [r"C:\users\me\train.py(3): f", "two\nlines", "a\ttab", 'eval("x")', "folder\\", r"\d+\u12"],
@@ -300,3 +285,23 @@ def test_inferred_outputs_are_those_that_the_calls_gave():
 def test_outputs_that_depend_on_values_stay_unknown():
     entry = the(profiled(torch.ones(3).nonzero), "nonzero")
     assert entry.signature.outputs == () and "outputs" in entry.caveats
+
+
+@pytest.mark.parametrize("marks_batches", [False, True])
+def test_a_trace_knows_its_whole_steps(cli, marks_batches):
+    weights = [torch.ones(n, 8, requires_grad=True) for n in (4, 8)]
+    optimizers = [torch.optim.SGD([weight]) for weight in weights]
+    schedule = torch.profiler.schedule(wait=0, warmup=0, active=99) if marks_batches else None
+    with torch.profiler.profile(record_shapes=True, schedule=schedule) as profiler:
+        for batch in range(6):
+            (weights[0] @ weights[1]).sum().backward()
+            for optimizer in optimizers if batch % 2 else ():
+                optimizer.step()
+            profiler.step()
+    profiler.export_chrome_trace("trace.json")
+    cli("import", "trace.json")
+    assert cli("estimate", "--on", "h100", "--json").rows[0]["steps"] == 3
+
+
+def test_fp4_tensors_are_read():
+    assert dtype_of("c10::Float4_e2m1fn_x2") == "f4e2m1fnx2"

@@ -1,11 +1,13 @@
-"""A simulated run changes none of the user's files, however it writes."""
+"""A simulated run changes none of the user's files and reaches no server, however it tries."""
 
-import functools
-import hashlib
+import contextlib
 import http.server
+import io
 import os
 import re
+import select
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from helpers import SHAPELOG, SIMULATED, files_in, tiny_bert
 
 process = pytest.mark.process
@@ -38,16 +41,31 @@ WAYS = {
     "thread": "ThreadPoolExecutor().submit(path.write_text, 'noise').result()",
 }
 WRITER = """
-import os, shutil, sys, tempfile, numpy, torch
+import contextlib, os, shutil, socket, subprocess, sys, tempfile, urllib.request, numpy, torch
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
-
 device = "cuda" if torch.cuda.is_available() else "cpu"
 for name, code in {ways!r}.items():
     path = Path(sys.argv[1], name, "model.pt")
     exec(code)
     print("did", name)
+url, udp, daemons = os.environ["HF_ENDPOINT"], int(sys.argv[3]), (sys.argv[4], "\\0" + sys.argv[4])
+for send in (
+    lambda: urllib.request.urlopen(url + "/loss", b"0.5", timeout=5),
+    lambda: urllib.request.urlopen(urllib.request.Request(url + "/model", b"0", method="PUT")),
+    lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"0.5", ("127.0.0.1", udp)),
+    *(lambda name=name: socket.socket(socket.AF_UNIX).connect(name) for name in daemons),
+):
+    with contextlib.suppress(OSError):
+        send()
+post = f"import urllib.request as r; r.urlopen('{{url}}/child', b'0', timeout=5)"
+subprocess.run([sys.executable, "-c", post], stderr=subprocess.DEVNULL)
+assert Path(hf_hub_download("a/b", "config.json")).read_bytes() == b"real weights"
+torch.hub.load_state_dict_from_url(url + "/net.pth")
+for cache in ("HF_HOME", "TORCH_HOME"):
+    Path(os.environ[cache], "scores.csv").write_text("noise")
 print("tmp", tempfile.gettempdir(), os.environ["TMPDIR"])
 Path(sys.argv[2], "new").write_text("noise")
 Path(os.devnull).write_text("x")
@@ -55,29 +73,91 @@ loader = torch.utils.data.DataLoader(range(4), batch_size=4, num_workers=1)
 assert next(iter(loader)).tolist() == [0, 1, 2, 3]
 """
 WITHOUT_ROOT = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+# As in a default Docker container: no privilege, and no user namespace to be had.
+FORBID = 'echo {} > /proc/sys/user/max_user_namespaces; exec "$@"'
+LAUNCHERS = {
+    "overlays, as we are": [],
+    "overlays, without root": WITHOUT_ROOT,
+    "Landlock, as root": [
+        *("unshare", "-Ur", "sh", "-c", FORBID.format(0), "-", "setpriv", "--bounding-set=-all")
+    ],
+    "Landlock, without root": ["unshare", "-Ur", "sh", "-c", FORBID.format(1), "-", *WITHOUT_ROOT],
+}
+
+
+class MockHub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        weights = io.BytesIO()
+        torch.save(torch.ones(2), weights)
+        self.body = weights.getvalue() if self.path.endswith(".pth") else REAL
+        self.send_response(200)
+        headers = {"Content-Length": len(self.body), "X-Repo-Commit": "1" * 40, "ETag": '"abc"'}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+    def do_POST(self):
+        self.server.uploads.append(self.path)
+        self.do_HEAD()
+
+    do_PUT = do_POST
 
 
 def output_folder(notes):
     return Path(re.search(r"simulated data to (.+)", notes)[1])
 
 
-@pytest.fixture(scope="module", params=["as we are", "without root"])
+@pytest.fixture(scope="module", params=LAUNCHERS)
 def written(request, tmp_path_factory):
     folder, temporary = tmp_path_factory.mktemp("a, b: é"), tmp_path_factory.mktemp("tmp")
-    saved = tmp_path_factory.mktemp("checkpoints")
+    saved, caches = tmp_path_factory.mktemp("checkpoints"), tmp_path_factory.mktemp("caches")
     for name in WAYS:
         (saved / name).mkdir()
         (saved / name / "model.pt").write_bytes(REAL)
     (folder / "train.py").write_text(WRITER.format(ways=WAYS))
-    command = [*SHAPELOG, "record", "--device", SIMULATED, "--", "train.py", saved, temporary]
-    done = subprocess.run(
-        [*WITHOUT_ROOT, *command] if request.param == "without root" else command,
-        cwd=folder,
-        env={**os.environ, "TMPDIR": str(temporary)},
-        capture_output=True,
-        text=True,
-    )
+    with contextlib.ExitStack() as stack:
+        hub = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), MockHub))
+        hub.uploads, daemon = [], str(tmp_path_factory.mktemp("run") / "d")
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        stack.callback(hub.shutdown)
+        udp = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        udp.bind(("127.0.0.1", 0))
+        daemons = [
+            stack.enter_context(socket.create_server(name, family=socket.AF_UNIX))
+            for name in (daemon, "\0" + daemon)
+        ]
+        variables = {"TMPDIR": temporary, "HF_HOME": caches / "hf", "TORCH_HOME": caches / "torch"}
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
+        script = "train.py", saved, temporary, str(udp.getsockname()[1]), daemon
+        done = subprocess.run(
+            [*LAUNCHERS[request.param], *SHAPELOG, "record", "--device", SIMULATED, "--", *script],
+            cwd=folder,
+            env={**os.environ, "HF_HUB_OFFLINE": "0", **variables},
+            capture_output=True,
+            text=True,
+        )
+        done.arrivals = hub.uploads + select.select([udp, *daemons], [], [], 0)[0]
+    done.caches = caches
     return done, folder, saved, temporary
+
+
+@process
+def test_nothing_arrives_at_any_server(written):
+    done, *_ = written
+    assert done.returncode == 0 and done.arrivals == [], done.stderr
+    refusals = [line for line in done.stderr.splitlines() if "--allow-network" in line]
+    assert len(refusals) == len(set(refusals)) == 4
+
+
+@process
+def test_downloads_reach_the_real_caches_and_nothing_else_does(written):
+    done, *_ = written
+    names = {path.name for path in files_in(done.caches)}
+    assert names == {"abc", "config.json", "main", "net.pth"}, done.stderr
 
 
 @process
@@ -132,21 +212,31 @@ def test_a_trainer_leaves_real_checkpoints_as_they_are(cli):
     shutil.rmtree(output_folder(found.err))
 
 
-OVERWRITE = "import torch; torch.save(torch.ones(2), 'model.pt')"
+@process
+def test_writes_and_the_network_can_be_allowed(cli):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        Path("train.py").write_text(
+            f"import socket, torch; socket.create_connection({server.getsockname()})\n"
+            "torch.save(torch.ones(2), 'model.pt')"
+        )
+        cli("record", "--device", "sim:cpu", "--allow-writes", "--allow-network", "train.py")
+        assert Path("model.pt").exists() and select.select([server], [], [], 0)[0]
 
 
 @process
-def test_without_namespaces_it_refuses_unless_writes_are_allowed():
-    Path("train.py").write_text(OVERWRITE)
-    Path("model.pt").write_bytes(REAL)
-    # As in a default Docker container: no privilege, and no user namespace to be had.
-    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --bounding-set=-all "$@"'
-    record = ["unshare", "-Ur", "sh", "-c", forbid, "-", *SHAPELOG, "record", "--device", "sim:cpu"]
-    done = subprocess.run([*record, "train.py"], capture_output=True, text=True)
-    assert done.returncode == 2 and Path("model.pt").read_bytes() == REAL
-    assert re.fullmatch(r"error: .*--device cpu.*--allow-writes.*", done.stderr.splitlines()[-1])
-    subprocess.run([*record, "--allow-writes", "train.py"], check=True)
-    assert Path("model.pt").read_bytes() != REAL
+def test_a_limit_on_files_gives_one_line_and_a_killed_runs_files_are_cleared(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    Path("wait.py").write_text("print('running'); import time; time.sleep(99)")
+    record = [*SHAPELOG, "record", "--device", "sim:cpu", "wait.py"]
+    options = {"env": {**os.environ, "TMPDIR": str(temporary)}, "text": True}
+    with subprocess.Popen(record, stdout=subprocess.PIPE, **options) as killed:
+        killed.stdout.readline()
+        killed.kill()
+    assert list(temporary.glob("shapelog-*"))
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "-", *record]
+    done = subprocess.run(limited, capture_output=True, **options)
+    assert done.returncode == 2 and "ulimit -f" in done.stderr and "Traceback" not in done.stderr
+    assert not list(temporary.glob("shapelog-*"))
 
 
 @process
@@ -176,7 +266,8 @@ def become_nobody(call):
     call("builtins:exec", "import ctypes; ctypes.CDLL(None).prctl(4, 1)")
 
 # Python may lie in root's home, so everything is imported first.
-with Server("shapelog.process.workers.imports:preload", "torch.hub", "shapelog.process.contain.view") as server:
+modules = "torch.hub", "shapelog.process.contain.entering", "encodings.idna"
+with Server("shapelog.process.workers.imports:preload", *modules) as server:
     worker = Worker(server, folder=Path.cwd(), attached=True)
     become_nobody(worker.call)
     os.setgroups([100]), os.setgid(65534), os.setuid(65534)
@@ -202,45 +293,3 @@ def test_a_teams_folder_is_written_to_as_usual():
         )
         assert files_in(team) == before
         assert sorted(files_in(Path(output.decode().strip())).values()) == [b"b\n", REAL + b"a\n"]
-
-
-@process
-def test_downloads_reach_the_cache_and_checkpoints_do_not(cli, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    Path("served").mkdir()
-    Path("served/net.pth").write_bytes(REAL)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        Path("train.py").write_text(
-            "import os, torch\nos.makedirs('cache/hub')\n"
-            f"torch.hub.download_url_to_file('http://127.0.0.1:{server.server_port}/net.pth', "
-            "'cache/hub/net.pth')\ntorch.save(torch.ones(2), 'cache/hub/mine.pth')"
-        )
-        found = cli("record", "--device", "sim:cpu", "train.py")
-        server.shutdown()
-    assert files_in(Path("cache")) == {Path("cache/hub/net.pth"): REAL}, found.err
-    shutil.rmtree(output_folder(found.err))
-
-
-def test_only_intact_files_count_as_the_hubs(tmp_path):
-    repository, layer = tmp_path / "anywhere/models--a--b", tmp_path / "layer"
-    large, small = hashlib.sha256(REAL).hexdigest(), hashlib.sha1(b"blob 2\0{}").hexdigest()
-    overwritten = hashlib.sha256(b"other weights").hexdigest()
-    contents = {
-        f"blobs/{large}": REAL,
-        f"blobs/{small}": b"{}",
-        f"blobs/{overwritten}": b"noise",
-        "refs/main": b"1",
-        "snapshots/1/saved.safetensors": b"noise",
-        "snapshots/1/good.bin": f"../../blobs/{large}",
-        "snapshots/1/bad.bin": f"../../blobs/{overwritten}",
-    }
-    for name, content in contents.items():
-        (layer / name).parent.mkdir(parents=True, exist_ok=True)
-        write = Path.symlink_to if isinstance(content, str) else Path.write_bytes
-        write(layer / name, content)
-    found = find_downloads({repository / name: layer / name for name in contents}, tmp_path)
-    kept = [f"blobs/{large}", f"blobs/{small}", "refs/main", "snapshots/1/good.bin"]
-    assert found == {repository / name for name in kept}

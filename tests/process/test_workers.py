@@ -1,12 +1,14 @@
 """A failed task leaves its evidence."""
 
 import signal
+import time
 from pathlib import Path
 
 import pytest
 from helpers import is_running, wait_until
 
 from shapelog._util.errors import ShapeLogError
+from shapelog.cli import report
 from shapelog.process.workers import Ending, Server, Worker, WorkerFailure
 from shapelog.process.workers.imports import import_user_module, source_files, user_imports
 
@@ -108,3 +110,18 @@ def test_a_failed_import_names_its_line():
 def test_a_signal_without_a_name_fails_only_its_task(worker):
     with pytest.raises(WorkerFailure, match=f"killed by signal {signal.SIGRTMIN + 1}"):
         worker.call("tasks:send_itself", signal.SIGRTMIN + 1)
+
+
+def beat(times):
+    for _ in range(times):
+        time.sleep(0.4)
+        report()
+    return times
+
+
+@pytest.mark.process
+def test_a_task_that_reports_is_not_taken_to_hang():
+    with Server("builtins:print") as server, Worker(server) as worker:
+        worker.call(*user_imports([]))
+        worker.call(f"{__name__}:beat", 0)
+        assert worker.call(f"{__name__}:beat", 8, timeout=3) == 8

@@ -31,7 +31,7 @@ def test_every_call_of_a_train_step_rebuilds_to_the_same_id(kind, values):
 
 @pytest.mark.process
 def test_a_seeded_part_of_opinfo():
-    script = ROOT / "scripts" / "check_opinfo.py"
+    script = ROOT / "scripts/validate/opinfo.py"
     subprocess.run([sys.executable, script, "--share", "0.08"], check=True)
 
 

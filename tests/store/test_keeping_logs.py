@@ -38,7 +38,7 @@ def run(asked, count=1, failure=None, **found):
     entries = [Entry(CALLS[op], "forward", count) for op in (asked.ops or "mm,relu").split(",")]
     facts = {"gpu_peak_bytes": count, "caveats": ("partial",) if failure else ()} | found
     recorded = None if count is None else Recorded(replace(asked, **facts), entries)
-    return store_outcome(LOGS, asked, recorded, failure, False, print)
+    return store_outcome(LOGS, asked, recorded, failure, False)
 
 
 def counts():

@@ -15,7 +15,7 @@ from logs_by_hand import mm
 import shapelog
 from shapelog.core.run import Entry, Origin, Run
 from shapelog.store.parquet import write_parquet
-from shapelog.store.read import read_patterns, read_rows
+from shapelog.store.read import read_regions, read_rows
 from shapelog.store.replacing import store_run
 from shapelog.store.schema import COST_COLUMNS, SCHEMA
 from shapelog.store.write import merge_logs, prepare_logs_folder
@@ -127,7 +127,7 @@ def test_an_old_folder_keeps_its_patterns_status_and_peak(cli, version, peak, no
     def seen():
         [status] = cli("status", "--logs", LOGS, "--models", "train", "--json").rows
         assert (status["status"], status["calls"], status["gpu_peak_bytes"]) == ("ok", 99, peak)
-        rows, patterns = read_rows(old), read_patterns(old)
+        rows, patterns = read_rows(old), read_regions(old)
         assert pc.sum(rows["count"]).as_py() == 99
         assert set(rows["gpu_peak_bytes"].to_pylist()) == {peak}
         assert patterns["count"].to_pylist() == ([norms, norms] if norms else [])

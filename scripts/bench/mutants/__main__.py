@@ -22,10 +22,10 @@ from scripts.bench.mutants import MUTANTS, RIGHT, Mutant
 from shapelog._util.trees import leaves
 from shapelog.bench.correctness.patches import Patches
 from shapelog.bench.replay.impls import ATEN, Impl
-from shapelog.bench.replay.measure import Trial
 from shapelog.bench.replay.outcomes import Measurement, Status
 from shapelog.bench.replay.pool import InProcessPool
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.bench.replay.worker.kernels import implement
 from shapelog.core.signature import Signature
 from shapelog.rebuild.call import rebuild

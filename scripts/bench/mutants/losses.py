@@ -1,4 +1,4 @@
-"""A language model's loss as fused patterns, forward and backward, and aten's other reduced losses."""
+"""A language model's loss as fused patterns, in both passes, and aten's other reduced losses."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from scripts.bench.mutants.subject import (
     widened,
 )
 from shapelog import ShapeLog
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 
 aten = torch.ops.aten
 _BLOCK = 128

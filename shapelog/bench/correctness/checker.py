@@ -8,9 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from shapelog._util.errors import first_line
+from shapelog._util.spelling import setting
 from shapelog.bench.correctness import losses, randomness
 from shapelog.bench.correctness.judge import Evidence, Judge, is_wild
-from shapelog.bench.correctness.kinds import Fills, Kind, harsh_kinds, normal_kind, training_kinds
+from shapelog.bench.correctness.kinds import (
+    Fills,
+    InputKind,
+    harsh_kinds,
+    normal_kind,
+    training_kinds,
+)
 from shapelog.bench.correctness.memory import Arena, with_tensors
 from shapelog.bench.correctness.outcome import Outcome
 from shapelog.bench.correctness.results import named_outputs
@@ -48,8 +55,8 @@ class Calling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
-    kind: Kind
+class Check:
+    kind: InputKind
     calling: Calling
 
 
@@ -84,31 +91,31 @@ class Checker:
         # The op's own random numbers must not be the ones that made its inputs.
         torch.manual_seed(self._next_seed())
 
-    def _plan(self) -> tuple[Step, list[Step]]:
+    def _plan(self) -> tuple[Check, list[Check]]:
         signature, normal, once = self.signature, self._normal, Calling()
         # An op of integers gets a second set of values, in case a kernel keeps its first result.
         others = training_kinds(signature) + harsh_kinds(signature, self.arena.call) or [normal]
-        timed = first = Step(normal, once)
-        later = [Step(kind, once) for kind in others]
+        timed = first = Check(normal, once)
+        later = [Check(kind, once) for kind in others]
         if randomness.is_random(signature, self.arena.call):
             calls = randomness.calls_needed(signature)
-            timed = Step(normal, Calling(calls))
-            first = Step(normal, Calling(max(calls, 2)))  # to see whether its draws repeat
+            timed = Check(normal, Calling(calls))
+            first = Check(normal, Calling(max(calls, 2)))  # to see whether its draws repeat
             if family_of(signature.op) == "sdpa":
-                later = [Step(kind, Calling(dropout_off=True)) for kind in (normal, *others)]
+                later = [Check(kind, Calling(dropout_off=True)) for kind in (normal, *others)]
             elif signature.op not in randomness.DROPOUTS:
                 later = []
         # A pattern's inputs require gradients at every call, if the model's did.
-        is_tracked = signature.in_training and signature.pattern is None
+        is_tracked = signature.in_training and signature.region is None
         if is_tracked and not is_launch(signature.op) and differentiable_inputs(self.arena.call):
-            later.append(Step(normal, timed.calling._replace(requires_grad=True)))
+            later.append(Check(normal, timed.calling._replace(requires_grad=True)))
         return timed, [first, *later]
 
     def _next_seed(self) -> int:
         self._draws += 1
         return zlib.crc32(f"{self._seed} {self._draws}".encode())
 
-    def _draw(self, signature: Signature, kind: Kind, fills: Fills) -> Call:
+    def _draw(self, signature: Signature, kind: InputKind, fills: Fills) -> Call:
         return rebuild(signature, self._device, self._next_seed(), fills=fills, alter=kind.alter)
 
     def _normal_values(self) -> Call:
@@ -127,7 +134,7 @@ class Checker:
         self._is_unused = False
         return self._begin(self.timed_step)
 
-    def _begin(self, step: Step) -> bool:
+    def _begin(self, step: Check) -> bool:
         """Put new values in the arena, and run the baseline. False if it cannot take this kind."""
         signature = self.signature
         if step.calling.dropout_off:
@@ -181,11 +188,18 @@ class Checker:
         for gap in self._gaps:
             evidence.note_gap(gap)
         fault = self._judge.fault([outcome.values for outcome in outcomes], evidence)
+        if fault and self._model.refuses_tf32 and self._passes_as_tf32(outcomes):
+            remedy = f"{setting('tf32', True)} allows it"
+            fault += f", but within the precision of TF32, which is Triton's default; {remedy}"
         if fault and self.step.calling.requires_grad:
             return f"on inputs that require gradients, {fault}"
         if fault and not self.step.kind.is_normal:
             return f"on {self.step.kind.name} inputs, {fault}"
         return fault
+
+    def _passes_as_tf32(self, outcomes: list[Outcome]) -> bool:
+        judge = replace(self._judge, model=ErrorModel(self.signature, self._device, tf32=True))
+        return not judge.fault([outcome.values for outcome in outcomes], Evidence())
 
     def baseline_repeats(self) -> bool:
         """Whether it agrees with itself in the current step. Racing writes to one place do not."""

@@ -28,7 +28,7 @@ class Excess(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class Expected:
     """A result, and how near to it a kernel must come."""
 
     values: Tensor

@@ -1,5 +1,6 @@
 """Holding a kernel's results against the baseline's, on one set of values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Number
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from shapelog.bench.correctness import attention, indices, randomness, results
-from shapelog.bench.correctness.closeness import Excess, Target
+from shapelog.bench.correctness.blocks import row_blocks
+from shapelog.bench.correctness.closeness import Excess, Expected
 from shapelog.bench.correctness.memory import named_inputs, same_bits, updated_tensors
 from shapelog.bench.correctness.reference import Evaluate, Reference
 from shapelog.bench.correctness.results import Values, form, output_name
@@ -200,16 +202,34 @@ class Judge:
         if excess and got.isnan().all():  # we leave NaNs in new memory, and in old results
             return "is all NaN, as it would be if it were unwritten or an earlier result"
         if excess:  # only now is it worth finding the true result
-            target, excess = self._against_reference(name, target, got, excess)
-        if excess:
-            return _describe(excess)
+            for reference, part, own, place in self._parts(target, got):
+                target, excess = self._against_reference(reference, name, part, own)
+                if excess:
+                    return _describe(excess) + place
         if self._is_result(name):
             self._weigh(name, target, evidence)
         return None
 
-    def _target(self, name: str, wanted: Tensor) -> Target:
+    def _parts(
+        self, target: Expected, got: Tensor
+    ) -> Iterator[tuple[Reference, Expected, Tensor, str]]:
+        """A large result is held against its reference a block of rows at a time."""
+        is_split = False
+        for call, dim, rows in row_blocks(self.values, got) if self.baseline_is_torchs else ():
+            is_split, part = True, (slice(None),) * dim + (rows,)
+            ignored = None if target.ignored is None else target.ignored[part]
+            yield (
+                Reference(self.signature, call, self.baseline, baseline_is_torchs=True),
+                replace(target, values=target.values[part], ignored=ignored),
+                got[part],
+                f" of the block from row {rows.start}",
+            )
+        if not is_split:
+            yield self._reference, target, got, ""
+
+    def _target(self, name: str, wanted: Tensor) -> Expected:
         tolerance = self.model.tolerance(wanted, self.is_normal)
-        target = Target(wanted, tolerance, huge=max(torch.finfo(wanted.dtype).max / 16, 1e30))
+        target = Expected(wanted, tolerance, huge=max(torch.finfo(wanted.dtype).max / 16, 1e30))
         if not self.is_normal and is_wild(wanted):
             target = replace(target, ignored=~wanted.isfinite())
         before = self._before(name, wanted)
@@ -218,9 +238,10 @@ class Judge:
         return target
 
     def _against_reference(
-        self, name: str, target: Target, got: Tensor, excess: Excess | None
-    ) -> tuple[Target, Excess | None]:
-        reference, wanted = self._reference, target.values
+        self, reference: Reference, name: str, target: Expected, got: Tensor
+    ) -> tuple[Expected, Excess | None]:
+        wanted = target.values
+        excess = target.excess(got)
         center = reference.center.get(name)
         if not isinstance(center, Tensor) or center.shape != wanted.shape:
             return target, excess
@@ -256,7 +277,7 @@ class Judge:
                 names.add(name)
         return names
 
-    def _weigh(self, name: str, target: Target, evidence: Evidence) -> None:
+    def _weigh(self, name: str, target: Expected, evidence: Evidence) -> None:
         """Note whether this comparison would have refused zeros, and an untouched input."""
         evidence.compared.add(name)
         wanted = target.values

@@ -30,7 +30,7 @@ Fills = dict[str, Fill]
 
 
 @dataclass(frozen=True)
-class Kind:
+class InputKind:
     """One way to draw a call's inputs."""
 
     name: str  # as in "on tiny inputs"
@@ -46,31 +46,33 @@ class Kind:
         return not self.is_normal and self.alter is None
 
 
-def normal_kind(signature: Signature) -> Kind:
-    return Kind("normal", (dict.fromkeys(_operands(signature), _PLAIN),), is_normal=True)
+def normal_kind(signature: Signature) -> InputKind:
+    return InputKind("normal", (dict.fromkeys(_operands(signature), _PLAIN),), is_normal=True)
 
 
-def training_kinds(signature: Signature) -> list[Kind]:
+def training_kinds(signature: Signature) -> list[InputKind]:
     """What real batches hold and noise does not: ignored labels, sure predictions and -inf."""
     if not all(spec.numel for spec in signature.input_tensors[:1]):
         return []
     plain, arguments, kinds = normal_kind(signature).strengths, signature.arguments, []
     if losses.is_reduced(signature):
         alter = losses.predict_nearly_all
-        kinds.append(Kind("well predicted", plain, alter=alter, isolates_rows=True))
+        kinds.append(InputKind("well predicted", plain, alter=alter, isolates_rows=True))
     if signature.op in losses.WITH_IGNORED and arguments["target"].dtype == "i64":
-        kinds.append(Kind("partly ignored", plain, alter=losses.ignore_labels))
+        kinds.append(InputKind("partly ignored", plain, alter=losses.ignore_labels))
         if losses.is_reduced(signature) and arguments.get("label_smoothing"):
-            kinds.append(Kind("mostly ignored", plain, alter=losses.ignore_most_labels))
+            kinds.append(InputKind("mostly ignored", plain, alter=losses.ignore_most_labels))
         if losses.reduction_of(arguments) == "sum":  # their mean is NaN
-            kinds.append(Kind("wholly ignored", plain, alter=losses.ignore_all_labels))
+            kinds.append(InputKind("wholly ignored", plain, alter=losses.ignore_all_labels))
     if signature.op in _EMBEDDING_GRADIENT and arguments["padding_idx"] >= 0:
-        kinds.append(Kind("partly ignored", plain, alter=_pad_indices))
+        kinds.append(InputKind("partly ignored", plain, alter=_pad_indices))
     if alter_scores := masking.alteration(signature):
-        kinds.append(Kind("masked", plain, alter=alter_scores))
+        kinds.append(InputKind("masked", plain, alter=alter_scores))
     if signature.op in losses.LINEAR and (cap := arguments.get("softcap")):
         # Normal logits are too small for a cap to matter, and large ones all reach it.
-        kinds.append(Kind("nearly capped", (plain[0] | {"x": replace(_PLAIN, scale=cap / 3)},)))
+        kinds.append(
+            InputKind("nearly capped", (plain[0] | {"x": replace(_PLAIN, scale=cap / 3)},))
+        )
     return kinds
 
 
@@ -80,7 +82,7 @@ def _pad_indices(draft: Draft) -> None:
     draft["indices"] = indices.masked_fill(is_padding, draft["padding_idx"])
 
 
-def harsh_kinds(signature: Signature, call: Call) -> list[Kind]:
+def harsh_kinds(signature: Signature, call: Call) -> list[InputKind]:
     """Values that are tiny, large or far from zero."""
     operands = _operands(signature)
     if not operands:
@@ -90,15 +92,15 @@ def harsh_kinds(signature: Signature, call: Call) -> list[Kind]:
     large, offsets = _harsh_values(signature, dtypes)
 
     kinds = [
-        Kind("tiny", (_shrunk(signature, names, tiny),)),
-        Kind("large", tuple(dict.fromkeys(names, fill) for fill in large)),
-        Kind("positively offset", tuple(_shifted(names, size, 1) for size in offsets)),
-        Kind("negatively offset", tuple(_shifted(names, -size, -1) for size in offsets)),
+        InputKind("tiny", (_shrunk(signature, names, tiny),)),
+        InputKind("large", tuple(dict.fromkeys(names, fill) for fill in large)),
+        InputKind("positively offset", tuple(_shifted(names, size, 1) for size in offsets)),
+        InputKind("negatively offset", tuple(_shifted(names, -size, -1) for size in offsets)),
     ]
     written = [parameter.name for parameter in parameters(call.op) if parameter.written]
     if names[0] in written and len(names) > 1:  # so that no update is lost in rounding
         fills = dict.fromkeys(names, _PLAIN) | {names[0]: tiny}
-        kinds.append(Kind(f"tiny `{names[0]}` and normal other", (fills,)))
+        kinds.append(InputKind(f"tiny `{names[0]}` and normal other", (fills,)))
     return kinds
 
 

@@ -61,7 +61,7 @@ def _hide(scores: Tensor, dim: int, stretches: list[tuple[int, int]]) -> None:
 
 
 def _mask_rows(name: str, draft: Draft) -> None:
-    dim = draft["dim"][-1] if isinstance(draft["dim"], list) else draft["dim"]
+    dim: int = draft["dim"][-1] if isinstance(draft["dim"], list) else draft["dim"]
     stretches = _stretches(distinct_part(draft[name]).size(dim))
     if "safe" in draft.signature.op:  # which gives zeros for a row that is all -inf
         stretches.append((0, 0))

@@ -15,7 +15,7 @@ from torch import Tensor
 from shapelog._torch.internals import PythonOp
 from shapelog._torch.tensors import distinct_part
 from shapelog._util.trees import map_leaves
-from shapelog.bench.correctness import attention
+from shapelog.bench.correctness import attention, blocks
 from shapelog.bench.correctness.memory import (
     exact_copy,
     named_inputs,
@@ -26,6 +26,7 @@ from shapelog.bench.correctness.results import Values, named_outputs, without_un
 from shapelog.core.ops import family_of
 from shapelog.core.signature import Signature
 from shapelog.rebuild.call import Call
+from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.tensors import assign
 
 _SIGNS = 8191  # drawn at a time, and repeated; a prime
@@ -45,10 +46,8 @@ class Reference:
         self.is_wide = baseline_is_torchs
         try:
             self.center, self._center_inputs = self._evaluate(0.0)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            if not self.is_wide:
+        except (RuntimeError, ValueError, TypeError) as error:  # as torch's checks raise them
+            if not self.is_wide or is_out_of_memory(error):
                 raise
             self.is_wide = False  # the op has no kernel for the wider dtype
             self.center, self._center_inputs = self._evaluate(0.0)
@@ -89,6 +88,8 @@ class Reference:
             result = self._baseline(call)
         elif attention.is_plain(call):
             result = attention.written_out(call, lambda tensor: self._move(tensor, rounding))
+        elif blocks.is_loss_of_logits(call):
+            result = blocks.loss_in_blocks(call, lambda tensor: self._move(tensor, rounding))
         else:
             result = call.run()
         values = named_outputs(self._signature, call, result) | {n: inputs[n] for n in before}

@@ -42,14 +42,21 @@ def uses_tf32(family: str) -> bool:
 
 
 class ErrorModel:
-    def __init__(self, signature: Signature, device: str) -> None:
+    """The tolerances of one call's results."""
+
+    def __init__(self, signature: Signature, device: str, tf32: bool = False) -> None:
         self._signature, self._family = signature, family_of(signature.op)
         # fp8 inputs are exact in the wider type that kernels compute in, and so are scalars.
         specs = [spec for spec in signature.input_tensors if spec.is_floating]
         dtypes = {getattr(torch, s.torch_dtype) for s in specs if s.itemsize > 1 and s.shape}
         self._input_eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
-        if device == "cuda" and uses_tf32(self._family):  # read before a kernel can change it
-            self._input_eps = max(self._input_eps, _TF32_EPS)
+        kind = "gemm" if self._family == "fused" else self._family
+        # cuDNN's setting is on by default, and means nothing to a CPU. Read before any kernel runs.
+        tf32 = tf32 or (uses_tf32(kind) and (device == "cuda" or kind in ("gemm", "sdpa")))
+        multiplies_fp32 = bool(count_flops(signature)) and self._input_eps == _FP32_EPS
+        self.refuses_tf32 = multiplies_fp32 and not tf32
+        if multiplies_fp32 and tf32:
+            self._input_eps = _TF32_EPS
         self._largest_input = max((spec.numel for spec in signature.input_tensors), default=1)
         self._products = (count_flops(signature) or 0) // 2
 

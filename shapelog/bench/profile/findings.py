@@ -7,7 +7,7 @@ from shapelog.core.signature import Signature
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class ProfilePlan:
     device: str
     steps: int
     warmup: int

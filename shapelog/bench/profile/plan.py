@@ -10,7 +10,7 @@ from typing import Any
 
 from shapelog._util.atomic import atomic
 from shapelog._util.errors import ShapeLogError
-from shapelog.bench.profile.findings import Findings, Plan, Usage
+from shapelog.bench.profile.findings import Findings, ProfilePlan, Usage
 from shapelog.bench.replay.impls import ATEN
 from shapelog.bench.replay.plan import Replay
 from shapelog.bench.replay.results import Result
@@ -30,7 +30,7 @@ from shapelog.store.outputs import prepare_output
 _WORKER = "shapelog.bench.profile.worker"
 
 
-def profile(job: Job, plan: Plan) -> Findings:
+def profile(job: Job, plan: ProfilePlan) -> Findings:
     """Raises `WorkerFailure` if the model does."""
     if is_simulated_process():
         raise ShapeLogError("a simulated process gives no times; run `profile` outside `record`")
@@ -64,7 +64,7 @@ def _model_files(job: Job) -> Iterator[Path]:
             yield from job.suite.checkout.rglob(pattern)
 
 
-def replay_settings(plan: Plan, budget: float) -> Settings:
+def replay_settings(plan: ProfilePlan, budget: float) -> Settings:
     """As the calls are timed in the model: by their kernels' durations, with no flush before."""
     timer = "profiler" if plan.device == "cuda" else "auto"
     return Settings(

@@ -14,11 +14,11 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from shapelog._util.errors import ShapeLogError, first_line
 from shapelog.bench.profile import compiling
 from shapelog.bench.profile.events import device_microseconds, op_inside
-from shapelog.bench.profile.findings import Findings, Plan, Usage
+from shapelog.bench.profile.findings import Findings, ProfilePlan, Usage
 from shapelog.bench.timers.device import PADDINGS
 from shapelog.capture.recorder import Recorder
 from shapelog.collect.job import Job
-from shapelog.collect.suites import Skip, Workload, precision
+from shapelog.collect.suites import ModelStep, Skip, precision
 from shapelog.core.signature import Signature
 
 _PADDING = "shapelog::padding"
@@ -28,7 +28,7 @@ class NoKernelRecords(Exception):
     """CUPTI is absent, or this user may not use it."""
 
 
-def run(job: Job, plan: Plan) -> Findings:
+def run(job: Job, plan: ProfilePlan) -> Findings:
     torch.set_num_threads(plan.threads)
     torch.manual_seed(0)
     try:
@@ -40,7 +40,7 @@ def run(job: Job, plan: Plan) -> Findings:
         raise ShapeLogError(f"{job.request.model} {skip}") from skip
 
 
-def _examine(workload: Workload, plan: Plan) -> Findings:
+def _examine(workload: ModelStep, plan: ProfilePlan) -> Findings:
     def step(*observers: Callable[[], Any]) -> float:
         """One step's microseconds."""
         workload.prepare()
@@ -138,7 +138,7 @@ def _profiled_step(
     raise NoKernelRecords
 
 
-def _usages(step: Callable[..., float], plan: Plan) -> list[Usage]:
+def _usages(step: Callable[..., float], plan: ProfilePlan) -> list[Usage]:
     labeller = _Labeller()
     paddings = list(PADDINGS) if plan.device == "cuda" else [0]
     _profiled_step(step, labeller, plan.device, paddings)  # warms up the profiler and the recorder

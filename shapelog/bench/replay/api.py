@@ -141,5 +141,5 @@ def _as_impl(impl: Callable[..., Any] | str, settings: Settings) -> Impl:
         return Impl(name, "user", cloudpickle.dumps(impl))
     except Exception as error:  # objects refuse in their own ways
         cause = first_line(error, 120)
-        remedy = f"pass 'FILE.py:{name}', or in_process=True"
+        remedy = f"pass 'FILE.py:{name}', or `in_process=True`"
         raise ShapeLogError(f"cannot pickle {name} ({cause}); {remedy}") from error

@@ -1,13 +1,15 @@
 """When each implementation of a signature is checked: before, during and after its timing."""
 
 import contextlib
+import functools
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from shapelog.bench.replay.lineup import Lineup, StartAgain
 from shapelog.bench.replay.outcomes import Measurement, Status
+from shapelog.bench.replay.pool import Pool
+from shapelog.bench.replay.standing import Standing, StartAgain
 
 _JUDGING_PATIENCE = 3  # a doubtful result takes several more calls, in a wider dtype
 _SPACING = 3, 6  # each check during timing comes this many times as late as the one before
@@ -15,16 +17,18 @@ _WORTH_KEEPING = 1.1  # a kernel that keeps its results would be at least this m
 
 
 class Checks:
-    def __init__(self, lineup: Lineup) -> None:
-        self._lineup, self._pool = lineup, lineup.pool
-        self.seconds = 0.0  # that checking has added
+    """The checking part of a `Trial`."""
+
+    def __init__(self, pool: Pool, standing: Standing, checked: Sequence[int]) -> None:
+        self._pool, self._standing, self.checked = pool, standing, checked
+        self._turn = functools.partial(pool.turn, standing)
         self._has_expected = False  # whether the baseline has given results for the timed values
         self._next_round = 0
         self._chance = random.Random()  # not seeded, so that no kernel can know when
 
     def _candidates(self) -> list[int]:
-        running = self._lineup.running()
-        return [i for i in self._lineup.roles.checked if i in running] if 0 in running else []
+        running = self._standing.running()
+        return [i for i in self.checked if i in running] if 0 in running else []
 
     def concern(self, index: int) -> bool:
         """Whether this implementation is judged, or is the reference for one that is."""
@@ -36,7 +40,7 @@ class Checks:
         try:
             yield
         finally:
-            self.seconds += time.monotonic() - start
+            self._standing.checking_seconds += time.monotonic() - start
 
     def before_timing(self) -> None:
         """Each kind of input in turn, after the normal one of the first call."""
@@ -45,7 +49,7 @@ class Checks:
                 for index in self._candidates():
                     # With its dropout off, attention is compiled again.
                     factor = 10 if self._pool.impls[index].traits.compiles else 1
-                    with self._lineup.bench(index, factor * self._lineup.patience) as bench:
+                    with self._turn(index, factor * self._standing.patience) as bench:
                         bench.observe(index)
                     self._judge(index)
 
@@ -65,10 +69,10 @@ class Checks:
         if done != self._next_round:
             return
         self._next_round = round(max(done, 4) * self._chance.uniform(*_SPACING))
-        running = self._lineup.running()
+        running = self._standing.running()
         with self._counting():
             self._in_the_timer("during timing", new_values=not self._has_expected)
-        if running != self._lineup.running():
+        if running != self._standing.running():
             raise StartAgain
 
     def after_timing(self) -> None:
@@ -80,11 +84,11 @@ class Checks:
             self._in_the_timer("after timing", new_values=True)
             for index in self._candidates():
                 if self._pool.impls[index].traits.is_users and self._may_be_much_faster(index):
-                    with self._lineup.bench(index, 10 * self._lineup.patience) as bench:
+                    with self._turn(index, 10 * self._standing.patience) as bench:
                         bench.refuse_memoising(index)
 
     def _may_be_much_faster(self, index: int) -> bool:
-        sides = self._lineup.measurements[0], self._lineup.measurements[index]
+        sides = self._standing.measurements[0], self._standing.measurements[index]
         if not sides[0].samples_us:
             return True
         reference, candidate = (statistics.median(side.samples_us) for side in sides)
@@ -94,22 +98,24 @@ class Checks:
         if new_values:
             self._has_expected = self._new_values(timed=True)
         for index in self._candidates():
-            with self._lineup.bench(index, _JUDGING_PATIENCE * self._lineup.patience) as bench:
+            with self._turn(index, _JUDGING_PATIENCE * self._standing.patience) as bench:
                 bench.observe_in_timer(index, new_values)
             self._judge(index, when)
 
     def _new_values(self, timed: bool) -> bool:
         """Whether there are new values to check on. If not, the values are fit for timing."""
-        lineup, path = self._lineup, self._pool.scratch / "inputs.pt"
-        if 0 not in lineup.running():
+        standing, path = self._standing, self._pool.scratch / "inputs.pt"
+        if 0 not in standing.running():
             return False
         candidates, are_ready = self._candidates(), False
         elsewhere = {
-            self._pool.impls[i].python: i for i in lineup.running() if not self._pool.together(0, i)
+            self._pool.impls[i].python: i
+            for i in standing.running()
+            if not self._pool.together(0, i)
         }
         # A reference of the user's answers for its own failures.
         judging = () if self._pool.impls[0].traits.is_users else candidates
-        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience, judging) as bench:
+        with self._turn(0, _JUDGING_PATIENCE * standing.patience, judging) as bench:
             if not candidates:
                 bench.stop_checking()
             elif timed:
@@ -118,31 +124,31 @@ class Checks:
                 are_ready = bench.next_kind()
             if elsewhere:
                 bench.save_inputs(path)
-        if 0 not in lineup.running():
+        if 0 not in standing.running():
             raise StartAgain
         for index in elsewhere.values():
-            with lineup.bench(index) as bench:
+            with self._turn(index) as bench:
                 bench.load_inputs(path)
         return are_ready
 
     def _judge(self, index: int, when: str | None = None) -> None:
-        lineup, outputs = self._lineup, None
-        if index in lineup.running() and not self._pool.together(0, index):
+        standing, outputs = self._standing, None
+        if index in standing.running() and not self._pool.together(0, index):
             outputs = self._pool.scratch / "outputs.pt"
-            with lineup.bench(index) as bench:
+            with self._turn(index) as bench:
                 bench.save_outputs(index, outputs)
         if index not in self._candidates():
             return
-        with lineup.bench(0, _JUDGING_PATIENCE * lineup.patience, judging=[index]) as bench:
+        with self._turn(0, _JUDGING_PATIENCE * standing.patience, judging=[index]) as bench:
             judgement = bench.check(index, outputs)
-            found = lineup.measurements[index]
+            found = standing.measurements[index]
             if judgement.status is not Status.OK:
                 reason = judgement.reason
                 if when and judgement.status is Status.WRONG:
                     reason = f"{when}, {reason}"
                 found = Measurement(judgement.status, reason, checked=judgement.checked)
-                lineup.measurements[index] = found
+                standing.measurements[index] = found
             elif when is None:  # a later check may be a new worker's, which has seen less
                 found.checked, found.check_note = judgement.checked, judgement.reason
-        if 0 not in lineup.running():
+        if 0 not in standing.running():
             raise StartAgain

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 from shapelog._util.text import plural
 from shapelog.bench.replay.files import Saved, read_results
 from shapelog.bench.replay.impls import ATEN
@@ -13,7 +14,7 @@ from shapelog.bench.replay.stats import Verdict
 from shapelog.bench.replay.totals import by_position
 from shapelog.core.cards import card_named
 from shapelog.core.ops.brief import SHORT_ID
-from shapelog.core.ops.fused import is_pattern
+from shapelog.core.ops.regions import is_region
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def read_credit(path: Path) -> Credit:
         stop = stop_text(saved.results)
         raise ShapeLogError(
             f"{path} holds no speed-up{f', as its replay {stop}' if stop else ''}; replay both "
-            "passes (--phase forward,backward) with --impl aten and yours, and save with --out"
+            f"passes ({setting('phase', 'forward,backward')}) with aten and yours, and save them"
         )
     notes = _gaps(saved, own, compared)
     if others := [rows[0].impl for rows in impls.values() if rows is not own]:
@@ -74,10 +75,12 @@ def _timing_faults(
     faults = []
     if not _was_on_gpu(saved):
         place = "a CPU" if saved.environment or compared[0].timer else "an unknown device"
-        faults.append((f"was timed on {place}", "replay it on a GPU, or suppose a --speedup"))
+        faults.append(
+            (f"was timed on {place}", f"replay it on a GPU, or suppose a {setting('speedup')}")
+        )
     if baselines and baselines[0].impl != ATEN.name:
         cause = f"was timed against {baselines[0].impl} and not the logged calls"
-        faults.append((cause, "make `--impl aten` the first"))
+        faults.append((cause, "make aten the baseline"))
     return faults
 
 
@@ -99,7 +102,7 @@ def _gaps(saved: Saved, own: list[Result], compared: list[Result]) -> list[str]:
         notes.append(f"warning: the verdict was unclear on {plural(unclear, 'signature')}")
     if dtype := saved.environment.get("dtype"):
         notes.append(f"warning: the calls were replayed in {dtype}, whatever their logged dtype")
-    older = [r for r in compared if r.time_share is None and is_pattern(r.op)]
+    older = [r for r in compared if r.time_share is None and is_region(r.op)]
     if any("grad_output" in result.signature and not result.with_forward for result in older):
         notes.append(
             "warning: this older file timed backward passes alone, so it may credit work that "

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from shapelog._util.spelling import setting
 from shapelog._util.text import percent, plural
 from shapelog.bench.replay import stats
 from shapelog.bench.replay.compare import Comparison
-from shapelog.bench.replay.outcomes import Checked, Status
+from shapelog.bench.replay.outcomes import CHECK_FAILED, Checked, Reason, Status
 from shapelog.bench.replay.results import Result
 from shapelog.bench.replay.stats import Verdict
 from shapelog.bench.replay.totals import by_position, regressions
@@ -23,17 +24,25 @@ def tripped_gates(replay: "Replay", results: Sequence[Result]) -> list[str]:
     """A sentence for each gate that this replay does not pass."""
     settings = replay.settings
     gate = _gate(settings.fail_slower, settings.min_coverage, settings.check_only)
+    unjudged = [result for result in results if CHECK_FAILED in (result.reason or "")]
+    tripped = [f"{CHECK_FAILED} on {plural(len(unjudged), 'row')}"] if unjudged else []
     if gate is None:
-        return []
+        return tripped
+    judged = [result for result in results if _was_judged(result, settings.fail_slower)]
+    with_backward = {(r.position, r.training_id) for r in judged if r.with_forward}
 
     def was_compared(result: Result) -> bool:
         was_checked = result.checked not in (None, Checked.NONE)
         if settings.check_only or result.status is Status.WRONG:
             return was_checked
         needs_check = replay.impls[result.position].traits.is_users
-        return _was_judged(result, settings.fail_slower) and (was_checked or not needs_check)
+        has_verdict = _was_judged(result, settings.fail_slower) or (
+            result.reason == Reason.ONE_PASS
+            and (result.position, result.training_id) in with_backward
+        )
+        return has_verdict and (was_checked or not needs_check)
 
-    tripped = _too_slow(results, settings.fail_slower)
+    tripped += _too_slow(results, settings.fail_slower)
     if not any(map(was_compared, results)):
         return [*tripped, f"nothing was compared, so {gate} cannot pass{_unclear(results)}"]
     # If no call launches a kernel, their time is the host's, so it goes by calls.
@@ -74,12 +83,12 @@ def tripped_comparison_gates(
 def _gate(
     fail_slower: float | None, min_coverage: float | None, check_only: bool = False
 ) -> str | None:
-    """The flag that makes this a gate, if any does."""
+    """The setting that makes this a gate, if any does."""
     if check_only:
-        return "--check-only"
+        return setting("check_only")
     if fail_slower is not None:
-        return "--fail-slower"
-    return None if min_coverage is None else "--min-coverage"
+        return setting("fail_slower")
+    return None if min_coverage is None else setting("min_coverage")
 
 
 def _was_judged(result: Result, fail_slower: float | None) -> bool:
@@ -91,7 +100,8 @@ def _was_judged(result: Result, fail_slower: float | None) -> bool:
 def _too_slow(results: Sequence[Result], fail_slower: float | None, margin: float = 0) -> list[str]:
     if fail_slower is None or not (slower := regressions(results, fail_slower + 100 * margin)):
         return []
-    text = f"{plural(len(slower), 'row')} slower by more than {fail_slower:g}% (--fail-slower)"
+    limit = f"{fail_slower:g}% ({setting('fail_slower')})"
+    text = f"{plural(len(slower), 'row')} slower by more than {limit}"
     return [f"{text} and the margin of {margin:.0%} between runs" if margin else text]
 
 
@@ -103,11 +113,11 @@ def _too_little(
         return []
     return [
         f"{own[0].impl} was compared on {percent(share)} of {whole}, "
-        f"and --min-coverage asks for {percent(least)}{_unclear(own)}"
+        f"and {setting('min_coverage')} asks for {percent(least)}{_unclear(own)}"
     ]
 
 
 def _unclear(results: Sequence[Result]) -> str:
     count = sum(result.verdict == Verdict.UNCLEAR for result in results)
-    remedy = "raise --budget, or use a quieter machine"
+    remedy = f"raise {setting('budget')}, or use a quieter machine"
     return f"; for {plural(count, 'unclear row')}, {remedy}" if count else ""

@@ -29,7 +29,7 @@ _CPP_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kind:
+class ImplTraits:
     is_recorded_op: bool = False  # so it has nothing to compile or tune, and shows the call's cost
     is_users: bool = False  # the user's code, which may serve calls that torch cannot run here
     compiles: bool = False  # its first call is a compile, whose time is reported
@@ -38,12 +38,12 @@ class Kind:
 
 
 KINDS = {
-    "aten": Kind(is_recorded_op=True),
-    "compile": Kind(compiles=True),
-    "sdpa": Kind(is_attention=True),
-    "user": Kind(is_users=True),
-    "user_sdpa": Kind(is_users=True, is_attention=True),
-    "extension": Kind(is_users=True, builds=True),
+    "aten": ImplTraits(is_recorded_op=True),
+    "compile": ImplTraits(compiles=True),
+    "sdpa": ImplTraits(is_attention=True),
+    "user": ImplTraits(is_users=True),
+    "user_sdpa": ImplTraits(is_users=True, is_attention=True),
+    "extension": ImplTraits(is_users=True, builds=True),
 }
 
 
@@ -56,7 +56,7 @@ class Impl:
     files: tuple[Path, ...] = ()  # that it is known to read
 
     @property
-    def traits(self) -> Kind:
+    def traits(self) -> ImplTraits:
         return KINDS[self.kind]
 
     def runs_same_code(self, other: "Impl") -> bool:
@@ -105,7 +105,7 @@ def _interpreter(name: str, program: str) -> Impl:
 def _extension(name: str, file: str, function: str) -> Impl:
     source = Path(file).expanduser().absolute()
     if not source.is_file():
-        raise ShapeLogError(f"there is no file {file}; check the path in --impl {name}")
+        raise ShapeLogError(f"there is no file {file}; check the path in {name}")
     if not _CPP_NAME.fullmatch(function):
         raise ShapeLogError(f"{function!r} names no C++ function; write {file}:FUNCTION")
     return Impl(name, "extension", (source, function), files=(source,))

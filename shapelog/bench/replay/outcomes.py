@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
+from shapelog._util.spelling import setting
 from shapelog.bench.timers import Timing
+
+CHECK_FAILED = "the check could not be made"  # through a fault of ours, so nothing passes by it
 
 
 class Status(StrEnum):
@@ -24,13 +28,12 @@ class Checked(StrEnum):
 class Reason(StrEnum):
     """The reasons that are shapelog's own. The others are the words of torch or of a kernel."""
 
-    OVER_BUDGET = "over --budget"
     DECLINED = "it returned NotImplemented"
     BASELINE_VARIES = "cannot be checked: the baseline's own result varies"
     NOT_JUDGED = "not judged"
     NO_BASELINE = "with no verdict, as the baseline was not timed"
     ONE_PASS = "a kernel with its own backward pass gets its verdict on the backward row"
-    SIMULATED = "a simulated process gives no times; --check-only runs without them"
+    SIMULATED = "a simulated process gives no times, so it can only check"
 
 
 class Refused(Exception):
@@ -48,6 +51,25 @@ class Wrong(Refused):
 
 
 @dataclass(frozen=True)
+class Started:
+    """What a bench says of itself once its implementations are loaded."""
+
+    environment: dict[str, Any]
+    files_read: list[str]
+
+
+@dataclass(frozen=True)
+class FirstCall:
+    """What an implementation's first call of a signature showed."""
+
+    seconds: float
+    label: str | None = None  # how the call differs from what was asked for
+    checking_seconds: float = 0.0  # that observing it added
+    with_forward: bool = False  # these two are as in `Measurement`
+    has_own_backward: bool = False
+
+
+@dataclass(frozen=True)
 class Judgement:
     """The outcome of comparing an implementation's results with the baseline's."""
 
@@ -60,7 +82,6 @@ class Judgement:
 class Measurement:
     status: Status = Status.OK
     reason: str | None = None
-    over_budget: bool = False
     checked: Checked = Checked.NONE
     check_note: str | None = None
     traceback: str | None = None
@@ -80,4 +101,5 @@ def not_judged(cause: str, traceback: str | None = None) -> Measurement:
 
 
 def over_budget(detail: str) -> Measurement:
-    return Measurement(Status.SKIPPED, f"{Reason.OVER_BUDGET}: {detail}", over_budget=True)
+    """For a call that the replay has no time for."""
+    return Measurement(Status.SKIPPED, f"over {setting('budget')}: {detail}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shapelog.core.ops import family_of
-from shapelog.core.ops.fused import backward_of, is_backward
+from shapelog.core.ops.regions import backward_of, is_backward
 from shapelog.core.signature import Signature, TensorSpec
 
 if TYPE_CHECKING:
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 def training_id(signature: Signature) -> str | None:
-    """What a pattern or an attention call shares with its other pass. Other calls have none."""
-    if signature.pattern is not None:
+    """What a region or an attention call shares with its other pass. Other calls have none."""
+    if signature.region is not None:
         if is_backward(signature):
             return signature.id
-        return backward_of(signature).id if signature.pattern.requires_grad else None
+        return backward_of(signature).id if signature.region.requires_grad else None
     if family_of(signature.op) != "sdpa":
         return None
     arguments = signature.arguments

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 from shapelog.bench.replay import stats
 from shapelog.bench.replay.budget import LEAST_SAMPLING, Budget
 from shapelog.bench.replay.cost_model import CostModel
 from shapelog.bench.replay.impls import Impl, parse_impl
-from shapelog.bench.replay.measure import Trial
 from shapelog.bench.replay.outcomes import Measurement, over_budget
 from shapelog.bench.replay.pool import Pool, open_pool
 from shapelog.bench.replay.results import Result, add_peak_share, results_of
 from shapelog.bench.replay.roles import Roles, assign_roles
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.trial import Trial
 from shapelog.core.signature import Signature
 from shapelog.process.workers.gpus import real_device
 from shapelog.process.workers.imports import source_files
@@ -50,7 +51,10 @@ class Replay:
         self.calls, self.settings, self.reference = calls, settings, roles.impls[0]
         _refuse_conflicts(roles, settings)
         dtype = settings.dtype and float_dtype(settings.dtype)
-        self.signatures = [retarget(call.signature, None, dtype) for call in calls]
+        self.signatures = [
+            replace(retarget(call.signature, None, dtype), in_training=call.in_training)
+            for call in calls
+        ]
         self._comparisons = max(len(calls) * (len(impls) - 1), 1)
         self.environment: dict[str, Any] = {}
         self.seconds_needed = 0.0  # an estimate, for every signature to be timed
@@ -90,10 +94,10 @@ class Replay:
         estimate = model.call_seconds(signature)
         trial = Trial(pool, signature, self._comparisons, estimate, self._roles)
         trial.run(allowance.sampling, allowance.longest_call)
-        self.checking_seconds += trial.checks.seconds
+        self.checking_seconds += trial.standing.checking_seconds
         if seconds := trial.call_seconds():
             model.learn(signature, seconds)
-        budget.end(self._cost(model, signature), trial.uncharged)
+        budget.end(self._cost(model, signature), trial.standing.uncharged)
         return [trial.measurements[index] for index in self._roles.rows]
 
     def _cost(self, model: CostModel, signature: Signature) -> float:
@@ -120,25 +124,19 @@ class Replay:
 
 
 def _refuse_conflicts(roles: Roles, settings: Settings) -> None:
-    if settings.check_only:
-        needs_times = {
-            "--fail-slower": settings.fail_slower is not None,
-            "--instructions": settings.instructions,
-            "--timer": settings.timer != "auto",
-        }
-        for flag, given in needs_times.items():
-            if given:
-                raise ShapeLogError(f"--check-only times nothing; leave out {flag}")
-    gates = {"--fail-slower": settings.fail_slower, "--min-coverage": settings.min_coverage}
-    for flag, value in gates.items():
-        if value is not None and len(roles.rows) == 1:
-            raise ShapeLogError(f"{flag} needs two implementations; name both with --impl")
-    if settings.in_process and any(impl.python for impl in roles.impls):
-        raise ShapeLogError("python:PATH runs in a process of its own; leave out --in-process")
-    if settings.timer != "auto" and settings.device != "cuda":
-        raise ShapeLogError(f"--timer {settings.timer} times a GPU; on a CPU, leave out --timer")
-    if settings.instructions and settings.device != "cpu":
-        raise ShapeLogError("--instructions counts a CPU's instructions; add --device cpu")
-    if settings.instructions and not all(map(shutil.which, _VALGRIND)):
-        remedy = "install it, as by `apt install valgrind`"
-        raise ShapeLogError(f"--instructions needs valgrind; {remedy}")
+    def refuse(name: str, cause: str) -> None:
+        if getattr(settings, name) != getattr(Settings, name):
+            raise ShapeLogError(f"{setting(name)} {cause}")
+
+    for name in ("fail_slower", "instructions", "timer") if settings.check_only else ():
+        refuse(name, f"needs times, and {setting('check_only', True)} takes none; leave one out")
+    for name in ("fail_slower", "min_coverage") if len(roles.rows) == 1 else ():
+        refuse(name, f"needs two implementations; name both with {setting('impls')}")
+    if any(impl.python for impl in roles.impls):
+        refuse("in_process", "cannot run python:PATH, which needs a process; leave it out")
+    if settings.device != "cuda":
+        refuse("timer", "is for a GPU; on a CPU, leave it out")
+    if settings.device != "cpu":
+        refuse("instructions", f"counts a CPU's instructions; add {setting('device', 'cpu')}")
+    if not all(map(shutil.which, _VALGRIND)):
+        refuse("instructions", "needs valgrind; install it, as by `apt install valgrind`")

@@ -4,26 +4,33 @@ import abc
 import bdb
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from shapelog._util.errors import ShapeLogError
-from shapelog.bench.replay.bench import WORKER_MODULE, Bench, RemoteBench, Started
 from shapelog.bench.replay.impls import Impl
-from shapelog.bench.replay.outcomes import Refused
+from shapelog.bench.replay.outcomes import Refused, Started
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.standing import Standing, StartAgain, Turn
 from shapelog.process.workers import Ending, Server, Worker, WorkerFailure
 from shapelog.process.workers.caches import empty_compile_caches
 from shapelog.process.workers.failures import Raised
+from shapelog.process.workers.gpus import showing_only
 from shapelog.process.workers.imports import absolute, import_all, user_folders, user_imports
 
+if TYPE_CHECKING:
+    from shapelog.bench.replay.worker.bench import Bench
+
+WORKER_MODULE = "shapelog.bench.replay.worker.entry"
 _START_SECONDS = 1800  # for importing the user's modules and building their extensions
 
 
@@ -51,8 +58,36 @@ class Pool(abc.ABC):
     def _start(self, stack: contextlib.ExitStack) -> None: ...
 
     @abc.abstractmethod
-    def using(self, index: int, timeout: float) -> AbstractContextManager[Bench]:
+    def using(self, index: int, timeout: float) -> AbstractContextManager["Bench"]:
         """An implementation's bench. A kernel that fails in the block gives `WorkerFailure`."""
+
+    @contextlib.contextmanager
+    def turn(
+        self,
+        standing: Standing,
+        index: int,
+        timeout: float | None = None,
+        judging: Sequence[int] = (),
+        is_budgeted: bool = False,
+    ) -> Iterator["Bench"]:
+        """One step of a trial. A refusal drops the implementation, and the rest of the block."""
+        timeout = timeout or standing.patience
+        standing.turn = Turn(index, timeout, time.monotonic(), tuple(judging), is_budgeted)
+        self.announce(standing)
+        try:
+            with self.using(index, timeout) as bench:
+                yield bench
+        except Refused as refusal:
+            standing.blame(refusal)
+            if judging:
+                raise StartAgain from refusal
+
+    def announce(self, standing: Standing) -> None:  # noqa: B027
+        """Called before each turn."""
+
+    def hand_over(self, standing: Standing, *task: Any) -> bool:
+        """Has a worker make an attempt at a trial, and updates `standing`. False if none can."""
+        return False
 
     def together(self, first: int, second: int) -> bool:
         """Whether they share a bench, and so their very inputs."""
@@ -86,7 +121,24 @@ def open_pool(impls: Sequence[Impl], settings: Settings) -> Pool:
     return (InProcessPool if settings.in_process else WorkerPool)(impls, settings)
 
 
+class _RemoteBench:
+    """Passes each call of a method to the `Bench` in a worker."""
+
+    def __init__(self, worker: Worker, timeout: float) -> None:
+        self._call = functools.partial(worker.call, f"{WORKER_MODULE}:call", timeout=timeout)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            if isinstance(answer := self._call(method, args), Refused):
+                raise answer
+            return answer
+
+        return call
+
+
 class WorkerPool(Pool):
+    """A worker for each interpreter. Only where there are several does the trial stay here."""
+
     def _start(self, stack: contextlib.ExitStack) -> None:
         self._workers: dict[str | None, Worker] = {}
         self._compiles = any(impl.traits.compiles for impl in self.impls)
@@ -123,7 +175,7 @@ class WorkerPool(Pool):
             **_triton_variables(self.settings),
         }
         if self.settings.device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment |= showing_only()
         setup = "shapelog.process.workers.imports:preload", WORKER_MODULE
         return Server(*setup, python=python or sys.executable, environment=environment)
 
@@ -137,8 +189,19 @@ class WorkerPool(Pool):
         return worker
 
     @contextlib.contextmanager
-    def using(self, index: int, timeout: float) -> Iterator[Bench]:
-        yield RemoteBench(self._running_worker(self.impls[index].python), timeout)
+    def using(self, index: int, timeout: float) -> Iterator["Bench"]:
+        yield cast("Bench", _RemoteBench(self._running_worker(self.impls[index].python), timeout))
+
+    def hand_over(self, standing: Standing, *task: Any) -> bool:
+        def hear(latest: Standing) -> float:
+            vars(standing).update(vars(latest))
+            return latest.turn.timeout if latest.turn else latest.patience
+
+        if len(self._workers) > 1:
+            return False
+        worker, function = self._running_worker(self.impls[0].python), f"{WORKER_MODULE}:attempt"
+        hear(worker.call(function, standing, *task, timeout=standing.patience, on_progress=hear))
+        return True
 
     def restart(self, index: int) -> None:
         self._workers[self.impls[index].python].stop()
@@ -169,17 +232,17 @@ class InProcessPool(Pool):
 
     def _start(self, stack: contextlib.ExitStack) -> None:
         from shapelog.bench.replay.worker import environment
-        from shapelog.bench.replay.worker.bench import LocalBench
+        from shapelog.bench.replay.worker.bench import Bench
 
         stack.enter_context(environment.variables_set(_triton_variables(self.settings)))
         stack.enter_context(environment.preserved(self.settings))
         with _printing_to_stderr():
             import_all(user_folders(), list(map(absolute, self.settings.imports)))
-            self._bench = LocalBench(self.impls, self.settings)
+            self._bench = Bench(self.impls, self.settings)
             self.started[None] = self._bench.start(None)
 
     @contextlib.contextmanager
-    def using(self, index: int, timeout: float) -> Iterator[Bench]:
+    def using(self, index: int, timeout: float) -> Iterator["Bench"]:
         try:
             with _printing_to_stderr():
                 yield self._bench

@@ -1,5 +1,6 @@
 """A replay's results: one for each signature and implementation."""
 
+import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -78,8 +79,6 @@ class Result:
     time_share: float | None = None  # of the selection's estimated time
     with_forward: bool = False  # whether this backward row's time includes its forward pass
     training_id: str | None = None  # what the rows of a forward and a backward pass share
-    # For the notes of the replay that made it.
-    over_budget: bool = field(default=False, compare=False, metadata={"stored": False})
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -92,12 +91,16 @@ class Result:
         return Counter(dict(zip(self.models, self.model_counts, strict=False)) or {"": self.count})
 
     @property
+    def over_budget(self) -> bool:
+        return re.match(r"over \W+budget", self.reason or "") is not None
+
+    @property
     def was_left_out(self) -> bool:
         """Whether the replay never tried it, for want of time or because it was stopped."""
-        return (self.reason or "").startswith((NOT_REACHED, Reason.OVER_BUDGET))
+        return self.reason == NOT_REACHED or self.over_budget
 
 
-COLUMNS = [column for column in fields(Result) if column.metadata.get("stored", True)]
+COLUMNS = fields(Result)
 RAW_FIELDS = ("samples_us", "functions", "function_instructions")  # stored, but not printed
 
 
@@ -121,7 +124,6 @@ def results_of(
             position=position,
             status=found.status,
             reason=found.reason,
-            over_budget=found.over_budget,
             checked=found.checked,
             check_note=found.check_note,
             mask=call.signature.mask,
@@ -138,7 +140,10 @@ def results_of(
         )
         if found.samples_us:
             _add_times(result, found, costs)
-        if position > 0 and found.samples_us and baseline.samples_us:
+        is_paired = position > 0 and found.samples_us and baseline.samples_us
+        if is_paired and (found.has_own_backward or baseline.has_own_backward):
+            result.reason = Reason.ONE_PASS
+        elif is_paired:
             speedup = speedup_over((impls[0], impl), (baseline, found), comparisons, settings)
             result.speedup, result.verdict = speedup.value, speedup.verdict
             result.speedup_low, result.speedup_high = speedup.low, speedup.high
@@ -167,7 +172,7 @@ def _add_times(result: Result, found: Measurement, costs: Costs) -> None:
     result.samples_us, result.drift = found.samples_us, stats.drifts(found.samples_us)
     median = result.median_us = statistics.median(found.samples_us)
     result.iqr_us = stats.iqr(found.samples_us)
-    result.with_forward = getattr(found, "with_forward", False)
+    result.with_forward = found.with_forward
     if not result.with_forward:  # or the time would cover more work than these count
         if work := result.flops and (costs.executed_flops or result.flops):
             result.tflops = work / median / 1e6

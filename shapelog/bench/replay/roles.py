@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.spelling import setting
 from shapelog.bench.replay.impls import ATEN, Impl
 
 
@@ -43,5 +44,5 @@ def assign_roles(named: Sequence[Impl], reference: Impl | None, check_only: bool
     if not check_only:
         return Roles(impls, rows, checked)
     if not checked:
-        raise ShapeLogError("--check-only has nothing to check; name a kernel with --impl")
+        raise ShapeLogError(f"there is nothing to check; name a kernel with {setting('impls')}")
     return Roles.in_order([impls[index] for index in (0, *checked)])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shapelog._util.errors import ShapeLogError, unknown
+from shapelog._util.spelling import setting
 from shapelog.bench.timers import TIMER_CHOICES
 
 
@@ -88,9 +89,9 @@ class Settings:
                 continue
             if flag.most is not None and not flag.least <= value <= flag.most:
                 bounds = f"from {flag.least:g} to {flag.most:g}"
-                raise ShapeLogError(f"{flag.name} is {value:g}; give a number {bounds}")
+                raise ShapeLogError(f"{setting(name)} is {value:g}; give a number {bounds}")
             if not value >= flag.least:  # NaN too
-                raise ShapeLogError(f"{flag.name} is {value:g}; give at least {flag.least:g}")
+                raise ShapeLogError(f"{setting(name)} is {value:g}; give at least {flag.least:g}")
         if self.timer not in TIMER_CHOICES:
             raise unknown("timer", self.timer, TIMER_CHOICES)
 

@@ -15,7 +15,7 @@ from shapelog.bench.timers.base import (
     sample_for,
 )
 from shapelog.bench.timers.device import Clocks, Device
-from shapelog.bench.timers.tracing import Tracer
+from shapelog.bench.timers.tracing import KernelTracer
 
 _WARM_UP_SECONDS = 0.025  # as in Triton's `do_bench`; it raises the clocks too
 _STALL_MARGIN = 50e-6  # seconds, for queueing the events
@@ -39,7 +39,7 @@ class Gpu:
 
     def __init__(self, device: Device, cold: bool) -> None:
         self.device, self.cold = device, cold
-        self.tracer = Tracer(device)
+        self.tracer = KernelTracer(device)
 
     def reset(self, *subjects: Subject) -> None:
         """Queue what must come before a call: its original inputs, and then a cold L2."""

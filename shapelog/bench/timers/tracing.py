@@ -8,7 +8,7 @@ from shapelog.bench.timers.base import CannotTime
 from shapelog.bench.timers.device import PADDINGS, Device, KernelRecord
 
 
-class Tracer:
+class KernelTracer:
     """Puts a marker kernel on each side of a call, and reads the records back from the end."""
 
     def __init__(self, device: Device) -> None:

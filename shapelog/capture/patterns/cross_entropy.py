@@ -4,14 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 from shapelog.capture.patterns.formula import evaluate, results
-from shapelog.capture.patterns.graph import Call, Node, before_upcast, made_up, reshaped, viewed
+from shapelog.capture.patterns.graph import (
+    Node,
+    TracedCall,
+    before_upcast,
+    made_up,
+    reshaped,
+    viewed,
+)
 from shapelog.capture.patterns.match import Match, PatternRule
 from shapelog.core.signature import contiguous_strides
 
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def match_loss(call: Call) -> Match | None:
+def match_loss(call: TracedCall) -> Match | None:
     scores, target = before_upcast(call.args[0]), call.args[1]
     if scores.function != "log_softmax":
         scores = next((node for node in viewed(scores) if node.function == "log_softmax"), scores)

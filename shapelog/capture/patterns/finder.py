@@ -11,11 +11,11 @@ import torch
 from shapelog._torch import internals
 from shapelog._torch.autograd import after_backward_pass
 from shapelog.capture.patterns import cross_entropy, glu, linear_cross_entropy, rms_norm, rope
-from shapelog.capture.patterns.graph import Call
+from shapelog.capture.patterns.graph import TracedCall
 from shapelog.capture.patterns.match import Computation, Incomplete, PatternRule
 from shapelog.capture.patterns.tracing import Tracer
 from shapelog.core.ops import launches_kernel
-from shapelog.core.ops.fused import backward_of
+from shapelog.core.ops.regions import backward_of
 from shapelog.core.signature import Signature
 
 RULES = [module.PATTERN for module in (rms_norm, rope, glu, cross_entropy, linear_cross_entropy)]
@@ -49,8 +49,10 @@ class PatternFinder:
         self._counts = counts
         self._tracer = Tracer()
         self._lock = RLock()
-        self._waiting: deque[Call] = deque()  # to be matched, once the calls after them are known
-        self._matched: deque[Call] = deque()
+        self._waiting: deque[TracedCall] = (
+            deque()
+        )  # to be matched, once the calls after them are known
+        self._matched: deque[TracedCall] = deque()
         self._rows: dict[tuple, Any] = {}
         self._backward_rows: dict[int, Any] = {}  # by the `id` of the forward row
         self._occurrences: dict[tuple[int, int], list[_Occurrence]] = {}  # by autograd node
@@ -113,7 +115,7 @@ class PatternFinder:
 
     def _count(self, rule: PatternRule, computation: Computation, module: str | None) -> None:
         signature = computation.signature(rule.op)
-        key = signature.op, signature.inputs, signature.pattern
+        key = signature.op, signature.inputs, signature.region
         if key not in self._rows:
             signature = _with_members(signature, computation.members())
             self._rows[key] = self._counts.row_for(signature, "forward", module)
@@ -151,6 +153,6 @@ def _add_call(row: Any) -> None:
 
 
 def _with_members(signature: Signature, calls: list[Signature]) -> Signature:
-    assert signature.pattern is not None
-    members = (*signature.pattern.members, *((call.op, call.to_json()) for call in calls))
-    return replace(signature, pattern=replace(signature.pattern, members=members))
+    assert signature.region is not None
+    members = (*signature.region.members, *((call.op, call.to_json()) for call in calls))
+    return replace(signature, region=replace(signature.region, members=members))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from shapelog.capture.patterns.formula import computes, gelu, operands, results, sigmoid, sources
-from shapelog.capture.patterns.graph import NOISE, Call, Node, after_cast, before_upcast
+from shapelog.capture.patterns.graph import NOISE, Node, TracedCall, after_cast, before_upcast
 from shapelog.capture.patterns.match import Match, PatternRule
 
 _FORMULAS: dict[str, Callable[[float, float], float]] = {
@@ -14,7 +14,7 @@ _FORMULAS: dict[str, Callable[[float, float], float]] = {
 _POINTS = ((0.7, 1.3), (-1.5, -0.4), (2.5, 0.6))
 
 
-def _match(call: Call) -> Match | None:
+def _match(call: TracedCall) -> Match | None:
     for gate in dict.fromkeys(map(before_upcast, sources(call.args[0]))):
         for output, other in results(call.outputs[0], [gate]):
             if other is None or not _is_activation(up := before_upcast(other), gate):

@@ -25,8 +25,8 @@ class Node:
     dtype: torch.dtype
     device: str
     requires_grad: bool = False  # whether autograd tracks the calls that use it
-    call: "Call | None" = None  # None if no pattern could contain the call that made it
-    users: list["Call"] = field(default_factory=list)
+    call: "TracedCall | None" = None  # None if no pattern could contain the call that made it
+    users: list["TracedCall"] = field(default_factory=list)
 
     @property
     def function(self) -> str | None:
@@ -42,7 +42,7 @@ class Node:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class TracedCall:
     function: str  # a key of `STEP_FUNCTIONS`
     args: tuple[Any, ...]  # with nodes for tensors
     kwargs: dict[str, Any]
@@ -64,10 +64,10 @@ class Call:
         return self.args[position] if position < len(self.args) else default
 
 
-def made_up(function: str, like: Node, *args: Any, instead_of: Call | None = None) -> Node:
+def made_up(function: str, like: Node, *args: Any, instead_of: TracedCall | None = None) -> Node:
     """A result with the layout of `like`, from a call that the program did not make just so."""
     inputs = leaves(Node, args)
-    call = Call(function, args, {}, inputs)
+    call = TracedCall(function, args, {}, inputs)
     if instead_of is not None:
         call = replace(instead_of, args=args, inputs=inputs, outputs=[])
     node = Node(like.shape, like.strides, like.offset, like.dtype, like.device, call=call)

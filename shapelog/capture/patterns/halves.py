@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shapelog.capture.patterns.graph import Call, Node, made_up
+from shapelog.capture.patterns.graph import Node, TracedCall, made_up
 from shapelog.core.signature import contiguous_strides
 
 
@@ -18,7 +18,7 @@ def whole_of(first: Node, second: Node) -> tuple[Node, bool] | None:
     return Node(shape, strides, first.offset, first.dtype, first.device), interleaved
 
 
-def join(first: Node, second: Node, whole: Node, interleaved: bool) -> list[Call]:
+def join(first: Node, second: Node, whole: Node, interleaved: bool) -> list[TracedCall]:
     """Made-up calls that give what `whole` holds. The last has its layout."""
     if interleaved:
         pairs = made_up("stack", _dense(whole, (*first.shape, 2)), [first, second], -1)

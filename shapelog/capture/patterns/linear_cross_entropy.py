@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from shapelog.capture.patterns.cross_entropy import match_loss
 from shapelog.capture.patterns.formula import computes, evaluate, sources
-from shapelog.capture.patterns.graph import Call, Node, before_upcast, made_up
+from shapelog.capture.patterns.graph import Node, TracedCall, before_upcast, made_up
 from shapelog.capture.patterns.match import Match, PatternRule
 
 
-def _match(call: Call) -> Match | None:
+def _match(call: TracedCall) -> Match | None:
     loss = match_loss(call)
     if loss is None or "weight" in loss.keywords:  # class weights would take the matrix's name
         return None

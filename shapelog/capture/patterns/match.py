@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from shapelog.capture.patterns.graph import NOISE, Call, Node
+from shapelog.capture.patterns.graph import NOISE, Node, TracedCall
 from shapelog.core.ops import launches_kernel
-from shapelog.core.ops.fused import PICK
+from shapelog.core.ops.regions import PICK
 from shapelog.core.signature import Signature, Symbol, TensorSpec, Value, short_dtype
-from shapelog.core.signature.region import Pattern, Step, variable
+from shapelog.core.signature.region import Region, Step, variable
 
 _MOST_STEPS = 64
 
@@ -28,7 +28,7 @@ class Match:
 class PatternRule:
     op: str
     anchors: tuple[str, ...]  # every occurrence calls one of these functions once
-    match: Callable[[Call], Match | None]  # given that call
+    match: Callable[[TracedCall], Match | None]  # given that call
 
 
 class Incomplete(Exception):
@@ -42,8 +42,8 @@ class Computation:
         self._match = match
         self.given = {**match.arguments, **match.keywords}
         self._names = {node: name for name, node in self.given.items() if isinstance(node, Node)}
-        self._results: dict[Call, Symbol] = {}
-        self.calls: list[Call] = []
+        self._results: dict[TracedCall, Symbol] = {}
+        self.calls: list[TracedCall] = []
         self.steps: list[Step] = []
         self._nodes_computed = 0
         self._value(match.output)
@@ -91,8 +91,8 @@ class Computation:
             for name, node in self.given.items()
             if is_tracked and isinstance(node, Node) and node.requires_grad
         )
-        pattern = Pattern(tuple(self.steps), tuple(self._match.keywords), requires_grad)
-        return Signature(op, inputs, (_spec(self._match.output),), pattern=pattern)
+        region = Region(tuple(self.steps), tuple(self._match.keywords), requires_grad)
+        return Signature(op, inputs, (_spec(self._match.output),), region=region)
 
     def _input(self, value: Any) -> Value:
         if not isinstance(value, Node):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from shapelog.capture.patterns.formula import computes, operands, results, sources
-from shapelog.capture.patterns.graph import Call, Node, after_cast, before_upcast, viewed
+from shapelog.capture.patterns.graph import Node, TracedCall, after_cast, before_upcast, viewed
 from shapelog.capture.patterns.match import Match, PatternRule
 
 # Of x, the mean square and the weight. A small mean square tells where eps is added.
@@ -14,7 +14,7 @@ _POINTS = ((0.7, 1.3, 0.4), (-0.3, 1e-7, -1.7))
 _PAIRS = [(x, weight) for x, _, weight in _POINTS]
 
 
-def _match(call: Call) -> Match | None:
+def _match(call: TracedCall) -> Match | None:
     if call.function == "rms_norm":
         return _whole(call)
     if (found := _mean_square(call)) is None:
@@ -31,7 +31,7 @@ def _match(call: Call) -> Match | None:
     return best
 
 
-def _whole(call: Call) -> Match | None:
+def _whole(call: TracedCall) -> Match | None:
     """`F.rms_norm`, which is one op on a GPU."""
     x, shape, weight, eps = (call.argument(position) for position in range(4))
     if len(shape) != 1:
@@ -51,7 +51,7 @@ def _whole(call: Call) -> Match | None:
     return None
 
 
-def _mean_square(call: Call) -> tuple[Node, Node, Callable[[float], float]] | None:
+def _mean_square(call: TracedCall) -> tuple[Node, Node, Callable[[float], float]] | None:
     """x, the reduction of its squares, and what that holds for a given mean square."""
     source = call.args[0]
     is_norm = call.function == "linalg_vector_norm"

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from shapelog.capture.patterns.formula import computes, is_copy, operands, results
 from shapelog.capture.patterns.graph import (
-    Call,
     Node,
+    TracedCall,
     after_cast,
     before_upcast,
     made_up,
@@ -22,7 +22,7 @@ from shapelog.capture.patterns.match import Match, PatternRule
 _POINTS = ((0.7, 1.3, 0.4, -1.9), (-0.3, 2.1, -1.7, 0.6))
 
 
-def _match(call: Call) -> Match | None:
+def _match(call: TracedCall) -> Match | None:
     if call.function == "view_as_complex":
         return _as_complex_product(call)
     pieces, joined = call.args[0], call.outputs[0]
@@ -71,7 +71,7 @@ def _from_two_results(joined: Node, left: Node, right: Node) -> Match | None:
     return None
 
 
-def _as_complex_product(call: Call) -> Match | None:
+def _as_complex_product(call: TracedCall) -> Match | None:
     """`view_as_real(view_as_complex(pairs) * turns)`, for which `turns` is given in two parts."""
     pairs, numbers = call.args[0], call.outputs[0]
     shape = (*pairs.shape[:-2], 2 * pairs.shape[-2]) if len(pairs.shape) > 1 else None

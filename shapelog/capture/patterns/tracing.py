@@ -8,10 +8,10 @@ from torch import Tensor
 
 from shapelog._torch import internals
 from shapelog._util.trees import leaves
-from shapelog.capture.patterns.graph import NOISE, VIEWS, Call, Node, made_up
+from shapelog.capture.patterns.graph import NOISE, VIEWS, Node, TracedCall, made_up
 from shapelog.capture.patterns.halves import join, whole_of
 from shapelog.core.ops import bare_name
-from shapelog.core.ops.fused import STEP_FUNCTIONS
+from shapelog.core.ops.regions import STEP_FUNCTIONS
 
 _FUNCTION_OF_OP = {
     "_to_copy": "to",
@@ -62,7 +62,7 @@ class Tracer:
 
     def trace(
         self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, row: Any
-    ) -> list[Call]:
+    ) -> list[TracedCall]:
         """Notes a call that has returned. Gives the calls that a pattern could now contain."""
         if op is torch.ops.aten.copy_.default and all(map(_is_dense, leaves(Tensor, args))):
             return self._assignment(args[0], args[1], row)
@@ -82,7 +82,7 @@ class Tracer:
             call.outputs.append(self._node(tensor, is_tracked, call))
         return [call]
 
-    def _assignment(self, view: Tensor, source: Any, row: Any) -> list[Call]:
+    def _assignment(self, view: Tensor, source: Any, row: Any) -> list[TracedCall]:
         """`view[...] = source`. It enters the graph only once the view's other half is assigned."""
         value = self._known(source) if isinstance(source, Tensor) else None
         before = vars(view.untyped_storage()).pop(self._attribute, {})
@@ -114,12 +114,14 @@ class Tracer:
         for tensor in filter(_is_dense, leaves(Tensor, tensors)):
             vars(tensor.untyped_storage()).pop(self._attribute, None)
 
-    def _call(self, function: str, args: tuple, kwargs: dict[str, Any], result: Any) -> Call | None:
+    def _call(
+        self, function: str, args: tuple, kwargs: dict[str, Any], result: Any
+    ) -> TracedCall | None:
         tensors = leaves(Tensor, args)
         if not all(map(_is_dense, (*tensors, *leaves(Tensor, result)))):
             return None
         if function == NOISE:
-            return Call(NOISE, (), {}, [], serial=next(self._serials))
+            return TracedCall(NOISE, (), {}, [], serial=next(self._serials))
         if function in _BINARY and (len(args) > 2 or kwargs):  # `alpha`, or a rounding mode
             return None
         if function == "to":
@@ -129,13 +131,13 @@ class Tracer:
         elif function == "log_softmax":  # its last argument asks for an fp32 result
             args = (*args[:2], result.dtype) if args[2] else args[:2]
 
-        call = Call(function, (), kwargs, [], serial=next(self._serials))
+        call = TracedCall(function, (), kwargs, [], serial=next(self._serials))
         call.args = tuple(self._argument(arg, call) for arg in args)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             call.autograd_node = _autograd_node()
         return call
 
-    def _argument(self, value: Any, call: Call) -> Any:
+    def _argument(self, value: Any, call: TracedCall) -> Any:
         if isinstance(value, list | tuple):
             return [self._argument(item, call) for item in value]
         if not isinstance(value, Tensor):
@@ -149,7 +151,7 @@ class Tracer:
         nodes = vars(tensor.untyped_storage()).get(self._attribute, {})
         return nodes.get((*_layout(tensor), tensor.requires_grad and torch.is_grad_enabled()))
 
-    def _node(self, tensor: Tensor, requires_grad: bool, call: Call | None = None) -> Node:
+    def _node(self, tensor: Tensor, requires_grad: bool, call: TracedCall | None = None) -> Node:
         """A view that was taken before keeps its first node. A detached tensor gets another."""
         nodes = vars(tensor.untyped_storage()).setdefault(self._attribute, {})
         layout = _layout(tensor)
@@ -160,7 +162,7 @@ class Tracer:
             self._homes[node] = nodes, key
         return node
 
-    def forget(self, call: Call) -> None:
+    def forget(self, call: TracedCall) -> None:
         """Cuts an old call out of the graph, so that a long program's graph stays small."""
         for node in call.inputs:
             node.users.remove(call)

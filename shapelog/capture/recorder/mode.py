@@ -97,18 +97,18 @@ class Recorder(internals.Mode):
         self.after_call: Callable[[Row], None] | None = None  # runs on the call's own thread
         self.calls_seen = False  # whether anything ran at all, wanted or not
 
-    def count_patterns(self) -> None:
+    def count_regions(self) -> None:
         """Patterns are counted some calls after they end, or when this is called."""
         if self._finder is not None:
             self._finder.match_waiting()
 
     def tally(self) -> dict[Row, int]:
         """Each row's calls so far."""
-        self.count_patterns()
+        self.count_regions()
         return {row: row.calls[1] for row in list(self.rows.values())}
 
     def entries(self, calls_per_step: Mapping[Row, float] | None = None) -> list[Entry]:
-        self.count_patterns()
+        self.count_regions()
         rows = [row for row in list(self.rows.values()) if row.calls[1]]
         entries = [row.entry(calls_per_step) for row in rows]
         if main_device(entries) == "cuda":  # libraries build models on `meta`, which is no work

@@ -76,7 +76,7 @@ def optimizer_key(optimizer: torch.optim.Optimizer) -> Hashable:
     """Goes by what it updates, so that one which is made anew in each step stays the same."""
     groups = getattr(optimizer, "param_groups", ())
     first = next((parameter for group in groups for parameter in group["params"]), None)
-    return type(optimizer), id(first)
+    return id(type(optimizer)), id(first)
 
 
 def _stack() -> Iterator[FrameType]:

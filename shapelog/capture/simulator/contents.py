@@ -27,7 +27,7 @@ class View:
     """A tensor as it was at one moment."""
 
     layout: Layout
-    step: "Step | None"  # None when the values are not needed
+    step: "Write | None"  # None when the values are not needed
     slot: int = 0
 
     @property
@@ -43,7 +43,7 @@ class View:
         return self.layout.over(self.storage())
 
 
-class Step:
+class Write:
     """One call. Its results are a storage for each argument it writes, then for each new tensor.
 
     It is `exact` if its values are those that a real run would have, whatever the weights.
@@ -76,12 +76,12 @@ class Step:
             self.evaluate()
 
     @classmethod
-    def holding(cls, storage: torch.UntypedStorage, exact: bool) -> "Step":
+    def holding(cls, storage: torch.UntypedStorage, exact: bool) -> "Write":
         step = cls(exact=exact)
         step.results = [storage]
         return step
 
-    def _inputs(self) -> list["Step"]:
+    def _inputs(self) -> list["Write"]:
         return [view.step for view in leaves(View, self.arguments) if view.step is not None]
 
     def _can_be_guessed(self) -> bool:
@@ -104,7 +104,7 @@ class Step:
         pending = [self]
         while self.results is None:  # not recursive: the model's own stack may be deep already
             step = pending[-1]
-            if Step.effort > _MAX_EFFORT and step.results is None and step._can_be_guessed():
+            if Write.effort > _MAX_EFFORT and step.results is None and step._can_be_guessed():
                 step._forget_inputs()
             waiting = [source for source in step._inputs() if source.results is None]
             if waiting:
@@ -127,7 +127,7 @@ class Step:
             blank = [targets[id(view)] for view in old if view.step is None]
             guess_into([*blank, *fresh], self.op, layouts)
         self.exact = self.exact and computed and all(step.exact for step in self._inputs())
-        Step.effort += 0 if self.exact else sum(layout.numel for layout in self.fresh)
+        Write.effort += 0 if self.exact else sum(layout.numel for layout in self.fresh)
         self.results = [*storages, *(tensor.untyped_storage() for tensor in fresh)]
         self.arguments, self.depth = {}, 0
 
@@ -162,7 +162,7 @@ def on_cpu(arguments: dict[str, Any]) -> dict[str, Any]:
 class Contents:
     """What a storage holds. Graphs keep these, as holding a storage changes what autograd does."""
 
-    source: tuple[Step, int] | None = None  # the step that last wrote it, and which result it is
+    source: tuple[Write, int] | None = None  # the step that last wrote it, and which result it is
 
 
 def contents_of(tensor: torch.Tensor) -> Contents:
@@ -173,12 +173,12 @@ def set_contents(tensor: torch.Tensor, contents: Contents) -> None:
     setattr(tensor.untyped_storage(), _CONTENTS, contents)
 
 
-def source_of(tensor: torch.Tensor) -> tuple[Step, int] | None:
+def source_of(tensor: torch.Tensor) -> tuple[Write, int] | None:
     contents = getattr(tensor.untyped_storage(), _CONTENTS, None)
     return None if contents is None else contents.source
 
 
-def set_source(tensor: torch.Tensor, step: Step, slot: int = 0) -> None:
+def set_source(tensor: torch.Tensor, step: Write, slot: int = 0) -> None:
     contents_of(tensor).source = step, slot
 
 
@@ -194,13 +194,13 @@ def view_of(tensor: torch.Tensor) -> View:
     storage = tensor.untyped_storage()
     if tensor.is_cpu:
         snapshot = storage.clone() if storage.nbytes() <= _SNAPSHOT_BYTES else storage
-        return View(layout, Step.holding(snapshot, exact=True))
+        return View(layout, Write.holding(snapshot, exact=True))
     return View(layout, make_unknown(tensor))
 
 
-def make_unknown(tensor: torch.Tensor) -> Step:
+def make_unknown(tensor: torch.Tensor) -> Write:
     """Its whole storage reads as zeros from now on, which count as made up."""
-    step = Step(fresh=(Layout((tensor.untyped_storage().nbytes(),), (1,), torch.uint8),))
+    step = Write(fresh=(Layout((tensor.untyped_storage().nbytes(),), (1,), torch.uint8),))
     set_source(tensor, step)
     return step
 

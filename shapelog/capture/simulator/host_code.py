@@ -27,7 +27,7 @@ class CannotPlan(Exception):
     """The call needs a value from the GPU, or a library that is not stood in for."""
 
 
-class Refused(Exception):
+class WouldRaise(Exception):
     """A real GPU would raise `error` for this call."""
 
     def __init__(self, error: Exception) -> None:
@@ -62,7 +62,7 @@ def call(op: Any, arguments: dict[str, Any]) -> Any:
 
 
 def try_call(op: Any, arguments: dict[str, Any]) -> Any:
-    """The first call of a signature. Raises `CannotPlan` or `Refused`."""
+    """The first call of a signature. Raises `CannotPlan` or `WouldRaise`."""
     inputs = leaves(Tensor, arguments)
     on_host = [tensor for tensor in inputs if not tensor.is_cuda]
     if op.namespace not in _NAMESPACES or any(t.numel() > _LARGEST_HOST_TENSOR for t in on_host):
@@ -70,7 +70,7 @@ def try_call(op: Any, arguments: dict[str, Any]) -> Any:
     try:
         return call(op, arguments)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise Refused(error) from None  # `error` is raised again, so it must be no cause
+        raise WouldRaise(error) from None  # `error` is raised again, so it must be no cause
 
 
 def shares_memory(results: list[Tensor], inputs: list[Tensor]) -> bool:

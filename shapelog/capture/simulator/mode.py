@@ -15,7 +15,7 @@ from shapelog._util.trees import leaves, map_leaves
 from shapelog.capture.infer.values import deciding_tensors, masks_in
 from shapelog.capture.recorder.keys import argument_keys
 from shapelog.capture.simulator import contents, host_code, special
-from shapelog.capture.simulator.contents import Step, View, is_exact, set_source, view_of
+from shapelog.capture.simulator.contents import View, Write, is_exact, set_source, view_of
 from shapelog.capture.simulator.layout import CPU, Layout, is_dense
 from shapelog.capture.simulator.plan import MAX_COMPUTED, Plan, Returned, make_plan, place_results
 from shapelog.capture.triton_launches import Launch
@@ -100,7 +100,7 @@ class Simulator(internals.Mode):
             return self._compute_now(op, arguments, device)
         try:
             plan = self._plan(op, args, kwargs, arguments, device)
-        except host_code.Refused as refusal:
+        except host_code.WouldRaise as refusal:
             raise refusal.error from None
         except Exception as error:  # meta kernels are Python, and raise all kinds
             if not lacks_meta_kernel(error):
@@ -161,7 +161,7 @@ class Simulator(internals.Mode):
         views = map_leaves(Tensor, view, arguments)
         exact = computable and not plan.noisy
         layouts = tuple(map(Layout.of, fresh))
-        step = Step(op, views, plan.written, layouts, computable=computable, exact=exact)
+        step = Write(op, views, plan.written, layouts, computable=computable, exact=exact)
         outputs = [*targets, *fresh]
         for slot, tensor in enumerate(outputs):
             set_source(tensor, step, slot)
@@ -181,7 +181,7 @@ class Simulator(internals.Mode):
         targets = leaves(Tensor, written)
         if targets and not all(map(is_dense, tensors)) and all(map(is_dense, targets)):
             for target in targets:  # a sparse update, perhaps of a huge table
-                set_source(target, Step(fresh=(Layout.of(target),)))
+                set_source(target, Write(fresh=(Layout.of(target),)))
             return targets[0]
         copies = {id(tensor): _to_cpu(tensor) for tensor in tensors}
         copies |= {id(target): copies[id(target)].clone() for target in targets}
@@ -219,7 +219,7 @@ def _adopt_upload(tensor: Tensor) -> None:
     if storage.nbytes() and contents.source_of(tensor) is None:
         data = bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes()))
         held = torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
-        set_source(tensor, Step.holding(held, exact=True))
+        set_source(tensor, Write.holding(held, exact=True))
 
 
 def _to_cpu(tensor: Tensor) -> Tensor:
@@ -241,7 +241,7 @@ def _from_cpu(tensor: Tensor, device: torch.device, exact: bool) -> Tensor:
         if device.type == "cpu"
         else replace(Layout.of(values), device=device).allocate()
     )
-    set_source(placed, Step.holding(values.untyped_storage(), exact))
+    set_source(placed, Write.holding(values.untyped_storage(), exact))
     return placed
 
 

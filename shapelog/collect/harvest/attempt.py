@@ -93,7 +93,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
     elif run.precision in ("bf16", "amp"):  # which of the two, we know better than the dtypes tell
         run = dataclasses.replace(run, precision="amp" if method == "amp" else "bf16")
     wanted = op_matcher(recording.ops or "all")
-    kept = [entry for entry in entries if entry.signature.pattern or wanted(entry.signature.op)]
+    kept = [entry for entry in entries if entry.signature.region or wanted(entry.signature.op)]
     return Recorded(run, kept, tuple(workload.notes))
 
 

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.collect.harvest.precisions import try_precisions
-from shapelog.collect.job import Failure, Job, Recorded, Recording
+from shapelog.collect.job import CollectSettings, Failure, Job, Recorded, Recording
 from shapelog.collect.outcome import real_run_kept, store_outcome
 from shapelog.collect.target import Target, start_server
 from shapelog.core.cards import CARDS, card_named
@@ -18,36 +18,23 @@ from shapelog.process.contain import Containment
 from shapelog.process.workers import Server, Worker, WorkerFailure
 from shapelog.process.workers.pool import share_out
 from shapelog.store.replacing import with_source_suffix
-from shapelog.store.status import Status, earlier_status
+from shapelog.store.status import RunStatus, earlier_status
 from shapelog.store.write import prepare_logs_folder
 
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    folder: Path
-    ops: str | None = None
-    values: bool = True
-    jobs: int | None = None
-    timeout: float | None = None
-    resume: bool = False
-    force: bool = False
-    allow_writes: bool = False  # lets code that we did not write reach the files, though simulated
-    allow_network: bool = False  # likewise for servers
+_log = logging.getLogger(__name__)
 
 
-def harvest(
-    jobs: Sequence[Job], target: Target, settings: Settings, say: Callable[[str], None]
-) -> Iterator[Status]:
+def harvest(jobs: Sequence[Job], target: Target, settings: CollectSettings) -> Iterator[RunStatus]:
     """Yields each run's status once it is stored. Closing the iterator stops the workers."""
     _check_fp8(jobs, target)
     prepare_logs_folder(settings.folder)
-    server, target = start_server(target, libraries(jobs), worker_environment(jobs), say)
+    server, target = start_server(target, libraries(jobs), worker_environment(jobs))
     recording = Recording(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
     )
     with server:
         contained = settings if target.simulated else None
-        check_names(server, jobs, settings.ops, contained, say)
+        check_names(server, jobs, settings.ops, contained)
         pending = []
         for job in jobs:
             if kept := _kept(_asked(job, target, settings.ops), settings):
@@ -55,14 +42,14 @@ def harvest(
             else:
                 pending.append(job)
         run = functools.partial(
-            _run_job, recording=recording, timeout=settings.timeout, contained=contained, say=say
+            _run_job, recording=recording, timeout=settings.timeout, contained=contained
         )
         for job, (outcome, details) in share_out(server, target.slots(settings.jobs), run, pending):
             asked = _asked(job, target, settings.ops)
             recorded = outcome if isinstance(outcome, Recorded) else None
             failure = outcome if isinstance(outcome, Failure) else None
             yield store_outcome(
-                settings.folder, asked, recorded, failure, settings.force, say, **details
+                settings.folder, asked, recorded, failure, settings.force, **details
             )
 
 
@@ -97,7 +84,7 @@ def worker_environment(jobs: Sequence[Job]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _running(
-    worker: Worker, jobs: Sequence[Job], contained: Settings | None, say: Callable[[str], None]
+    worker: Worker, jobs: Sequence[Job], contained: CollectSettings | None
 ) -> Iterator[None]:
     """Contains the worker if a model brings code of its own. It is stopped at the end.
 
@@ -106,23 +93,20 @@ def _running(
     files = network = False
     if contained is not None and any(job.request.trust_remote_code for job in jobs):
         files, network = not contained.allow_writes, not contained.allow_network
-    containment = Containment(
-        worker, files=files, network=network, say=lambda text: say(f"remote code: {text}")
-    )
+    containment = Containment(worker, files=files, network=network)
     try:
         with containment:
             yield
     finally:
         for text in containment.writes.notes():
-            say(f"remote code: {text}")
+            _log.info(f"remote code: {text}")
 
 
 def check_names(
     server: Server,
     jobs: Sequence[Job],
     ops: str | None,
-    contained: Settings | None = None,
-    say: Callable[[str], None] = print,
+    contained: CollectSettings | None = None,
 ) -> None:
     """Names and sizes that only torch or a model library can judge, before any run starts."""
     distinct = {(job.request.model, job.request.tp): job for job in jobs}
@@ -133,7 +117,7 @@ def check_names(
     ]
     if doubtful or ops:
         worker = Worker(server)
-        with _running(worker, doubtful, contained, say):
+        with _running(worker, doubtful, contained):
             try:
                 worker.call("shapelog.collect.harvest.attempt:check_names", doubtful, ops)
             except WorkerFailure as failure:
@@ -165,7 +149,7 @@ def _source(model: str) -> str | None:
     return source_digest(str(folder.resolve())) if is_local else None
 
 
-def _kept(asked: Run, settings: Settings) -> Status | None:
+def _kept(asked: Run, settings: CollectSettings) -> RunStatus | None:
     """The status to report for a run that is not to be done again."""
     earlier = earlier_status(settings.folder, with_source_suffix(asked))
     earlier = earlier or earlier_status(settings.folder, asked)
@@ -185,12 +169,11 @@ def _run_job(
     worker: Worker,
     recording: Recording,
     timeout: float | None,
-    contained: Settings | None,
-    say: Callable[[str], None],
+    contained: CollectSettings | None,
 ) -> tuple[Recorded | Failure, dict]:
     def attempt(job: Job, method: str) -> Recorded | Failure:
         try:
-            with _running(worker, [job], contained, say):  # a new process each time
+            with _running(worker, [job], contained):  # a new process each time
                 task = "shapelog.collect.harvest.attempt:attempt", job, method, recording
                 return worker.call(*task, timeout=timeout)
         except WorkerFailure as failure:

@@ -27,8 +27,8 @@ def plan_jobs(
     if dtype not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)
     asked_modes = None if modes is None else _modes(modes)
-    batches = _sizes("--batch-size", batch_sizes)
-    lengths, ranks = _sizes("--seq-len", seq_lens), _sizes("--tp", tp_sizes)
+    batches = _sizes("batch_size", batch_sizes)
+    lengths, ranks = _sizes("seq_len", seq_lens), _sizes("tp", tp_sizes)
     chosen = choose_models(suite, models)
     others = [model for source, model in chosen if not source.takes_seq_len(model)]
     if seq_lens and len(others) == len(chosen):
@@ -61,5 +61,5 @@ def _default_modes(asked: Suite, source: Suite) -> list[str]:
     return ["train", "eval"]
 
 
-def _sizes(flag: str, text: str | None) -> Sequence[int | None]:
-    return [None] if text is None else parse_sizes(flag, text)
+def _sizes(name: str, text: str | None) -> Sequence[int | None]:
+    return [None] if text is None else parse_sizes(name, text)

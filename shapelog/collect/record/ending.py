@@ -11,7 +11,7 @@ from shapelog.core.run import Entry, without_meta
 
 
 @dataclass(frozen=True)
-class Ending:
+class ScriptEnding:
     entries: list[Entry]
     failure: Failure | None
     is_partial: bool
@@ -22,7 +22,7 @@ class Ending:
 
 def judge_ending(
     journal: Journal, window: Window, failure: Failure | None, crashed: bool
-) -> Ending:
+) -> ScriptEnding:
     if window.is_closed(journal.steps_done):
         failure = None  # whatever the script made of being stopped
     notes = []
@@ -50,7 +50,9 @@ def judge_ending(
         reason = "the script called no operator, unless in another process, which is not recorded"
         failure = Failure("NoOps", reason)
     is_partial = failure is not None or is_short
-    return Ending(entries, failure, is_partial, failed_call, notes, steps if steps > 0 else None)
+    return ScriptEnding(
+        entries, failure, is_partial, failed_call, notes, steps if steps > 0 else None
+    )
 
 
 def _unfinished_calls(journal: Journal, crashed: bool) -> list[Entry]:

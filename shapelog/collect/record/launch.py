@@ -1,30 +1,33 @@
 """Starting a script in a worker, and storing what it recorded."""
 
 import functools
+import logging
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError
-from shapelog.collect.harvest.models import Settings, check_names
-from shapelog.collect.job import Failure, Recorded, Recording
+from shapelog.collect.harvest.models import check_names
+from shapelog.collect.job import CollectSettings, Failure, Recorded, Recording
 from shapelog.collect.outcome import store_outcome
 from shapelog.collect.record.command import Script
-from shapelog.collect.record.ending import Ending, judge_ending
+from shapelog.collect.record.ending import ScriptEnding, judge_ending
 from shapelog.collect.record.journal import Facts, read_journal
 from shapelog.collect.record.signals import SignalRelay
 from shapelog.collect.target import Target, start_server
-from shapelog.core.run import PARTIAL, Run, judge_precision, main_device
+from shapelog.core.caveats import Caveat
+from shapelog.core.run import Run, judge_precision, main_device
 from shapelog.core.signature import Signature
 from shapelog.process.contain import Containment
 from shapelog.process.workers import Worker, WorkerFailure, failures
 from shapelog.process.workers.scratch import scratch_folder
-from shapelog.store.status import Status
+from shapelog.store.status import RunStatus
 from shapelog.store.write import prepare_logs_folder
+
+_log = logging.getLogger(__name__)
 
 _WORKER = "shapelog.collect.record.worker"
 _GPUS_PER_NODE = 8
@@ -32,13 +35,13 @@ _GPUS_PER_NODE = 8
 
 @dataclass(frozen=True)
 class ScriptResult:
-    status: Status
+    status: RunStatus
     failed_call: Signature | None
     stopped_by: signal.Signals | None
 
 
 def record_script(
-    script: Script, name: str | None, target: Target, settings: Settings, say: Callable[[str], None]
+    script: Script, name: str | None, target: Target, settings: CollectSettings
 ) -> ScriptResult:
     prepare_logs_folder(settings.folder)
     if target.simulated and not script.world_size and os.environ.get("WORLD_SIZE", "").isdecimal():
@@ -47,7 +50,7 @@ def record_script(
     else:
         rank = "0" if script.world_size else os.environ.get("RANK") or "0"
     target = replace(target, gpus=min(script.world_size or 1, _GPUS_PER_NODE))
-    server, target = start_server(target, [], _environment(script, rank), say)
+    server, target = start_server(target, [], _environment(script, rank))
     recording = Recording(
         device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
     )
@@ -65,7 +68,6 @@ def record_script(
             files=makes_numbers_up and not settings.allow_writes,
             network=makes_numbers_up and not settings.allow_network,
             prepare=functools.partial(_open_journal, worker, journal_folder),
-            say=say,
         )
         with containment:
             failure, crashed = _run(worker, script, recording, settings.timeout, relay)
@@ -87,13 +89,12 @@ def record_script(
             _recorded(asked, ending, journal.facts),
             ending.failure,
             settings.force,
-            say,
             seconds=round(time.monotonic() - start, 2),
             peak_bytes=worker.peak_bytes,
             notes=ending.notes,
         )
     for text in (*ending.notes, *containment.writes.notes()):
-        say(text)
+        _log.info(text)
     failed_call = ending.failed_call.signature if ending.failed_call else None
     return ScriptResult(status, failed_call, relay.received)
 
@@ -149,7 +150,7 @@ def _run(
     return failure, crashed
 
 
-def _recorded(asked: Run, ending: Ending, facts: Facts) -> Recorded | None:
+def _recorded(asked: Run, ending: ScriptEnding, facts: Facts) -> Recorded | None:
     if not ending.entries and ending.failure is not None:
         return None
     device = main_device(ending.entries)
@@ -158,8 +159,10 @@ def _recorded(asked: Run, ending: Ending, facts: Facts) -> Recorded | None:
         device=device,
         gpu=asked.gpu if device == "cuda" else None,
         precision=judge_precision(ending.entries),
-        caveats=tuple(sorted(facts.caveats | ({PARTIAL} if ending.is_partial else set()))),
+        caveats=tuple(sorted(facts.caveats | ({Caveat.PARTIAL} if ending.is_partial else set()))),
         versions=facts.versions,
+        steps=ending.steps,
         gpu_peak_bytes=facts.gpu_peak_bytes if device == "cuda" else None,
+        gpu_reserved_bytes=facts.gpu_reserved_bytes if device == "cuda" else None,
     )
     return Recorded(run, ending.entries)

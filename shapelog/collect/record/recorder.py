@@ -83,7 +83,7 @@ class JournalRecorder(Recorder):
         error: BaseException | None = None,
     ) -> None:
         """Records nothing further. `error` is what ended the script."""
-        self.count_patterns()
+        self.count_regions()
         if (writer := self._facts.writer) is not None and calls_per_step is not None:
             for row, pair in list(self._pairs.items()):
                 writer.write_row(pair, row.entry(calls_per_step))

@@ -61,7 +61,7 @@ class Steps(StepCounter):
         if next(module.parameters(), None) is not None:
             self.returned(id(module))
         elif not self._has_weights:  # or it is a loss or a transform, which a step may repeat
-            self.returned(type(module))
+            self.returned(id(type(module)))
 
     @functools.cached_property
     def _has_weights(self) -> bool:
@@ -147,9 +147,9 @@ def counting_replays(recorder: JournalRecorder, steps: Steps) -> Iterator[None]:
         captured[row] += torch.cuda.is_current_stream_capturing()
 
     def captured_calls(row: Row) -> int:
-        if row.signature.pattern is None:
+        if row.signature.region is None:
             return captured[row]
-        return row.calls[1] - before.get(row, 0)  # patterns are counted after their calls
+        return row.calls[1] - before.get(row, 0)  # regions are counted after their calls
 
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
@@ -160,7 +160,7 @@ def counting_replays(recorder: JournalRecorder, steps: Steps) -> Iterator[None]:
 
     def capture_end(graph: Any) -> None:
         recorder.after_call = None
-        recorder.count_patterns()
+        recorder.count_regions()
         rows = [row for row in list(recorder.rows.values()) if row.signature.device == "cuda"]
         calls = [(row, count) for row in rows if (count := captured_calls(row))]
         add(calls, -1)

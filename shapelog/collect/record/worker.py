@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError, first_line
+from shapelog._util.spelling import spelling_flags
 from shapelog.capture.recorder.threads import following_threads
 from shapelog.capture.simulator.group import simulated_group
 from shapelog.collect.context import recording_context
@@ -48,7 +49,7 @@ def run_script(script: Script, recording: Recording) -> Failure | None:
         stack.enter_context(steps.watching())
         stack.enter_context(counting_replays(recorder, steps))
         stack.enter_context(following_threads(recorder))
-        with recorder:
+        with recorder, spelling_flags(False):  # the script may use shapelog from Python
             error = _run(script)
         failure = _failure(error)
         steps.script_ended(error if failure else None)

@@ -40,7 +40,7 @@ def choose_models(suite: Suite, models: str) -> list[tuple[Suite, str]]:
         if term in Llm().models():  # no other suite has these names
             chosen[term] = Llm()
             continue
-        is_pattern = term == "all" or any(mark in term for mark in "*?[")
-        known = core if is_pattern else [*core, *suite.other_models()]
+        is_region = term == "all" or any(mark in term for mark in "*?[")
+        known = core if is_region else [*core, *suite.other_models()]
         chosen.update(dict.fromkeys(match_names("model", [term], known), suite))
     return [(source, name) for name, source in chosen.items()]

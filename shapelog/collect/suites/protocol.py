@@ -27,7 +27,7 @@ class Request:
 
 
 @dataclass(kw_only=True)
-class Workload:
+class ModelStep:
     """A built model with its inputs."""
 
     step: Callable[[], Any]
@@ -62,7 +62,7 @@ class Suite(Protocol):
     def bf16_obstacle(self, request: Request) -> str | None:
         """In a worker: why casting this model to bf16 cannot work, if that is known."""
 
-    def build(self, request: Request, device: str) -> Workload:
+    def build(self, request: Request, device: str) -> ModelStep:
         """In a worker, whose folder is scratch: the model in its own precision, or `Skip`."""
 
     def adjustable_batch_size(self, request: Request) -> int | None:

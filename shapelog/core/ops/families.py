@@ -7,11 +7,11 @@ from shapelog.core.ops.conv import CONV
 from shapelog.core.ops.embedding import EMBEDDING
 from shapelog.core.ops.family import Family
 from shapelog.core.ops.foreach import FOREACH
-from shapelog.core.ops.fused import FUSED
 from shapelog.core.ops.gemm import GEMM
 from shapelog.core.ops.index import INDEX
 from shapelog.core.ops.loss import LOSS
 from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.regions import FUSED
 from shapelog.core.ops.rnn import RNN
 from shapelog.core.ops.triton import TRITON
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from shapelog._util.errors import ShapeLogError, unknown
 from shapelog._util.globs import split_list
 from shapelog.core.ops.families import FAMILIES, family_of, family_record
-from shapelog.core.ops.fused import is_pattern, names_patterns
+from shapelog.core.ops.regions import is_region, names_regions
 
 
 def packet_of(op: str) -> str:
@@ -33,7 +33,7 @@ def _spellings(op: str) -> tuple[str, ...]:
 
 
 def _matches(term: str, op: str) -> bool:
-    if is_pattern(op) and not names_patterns(term):
+    if is_region(op) and not names_regions(term):
         return False
     if term == "all" or term == family_of(op):
         return True
@@ -64,7 +64,7 @@ def select_ops(ops: str, available: Collection[str], hint: str = "") -> list[str
 
 def related_ops(selected: Iterable[str], available: Iterable[str]) -> dict[str, list[str]]:
     """By family, the ops that do the same kind of work as the selected ones but were left out."""
-    chosen = {packet_of(op) for op in selected if not is_pattern(op)}
+    chosen = {packet_of(op) for op in selected if not is_region(op)}
     families = {family_of(packet) for packet in chosen if family_record(packet).flops}
     left_out = sorted({packet_of(op) for op in available} - chosen)
     related = {f: [op for op in left_out if family_of(op) == f] for f in sorted(families)}

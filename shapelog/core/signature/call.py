@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from shapelog.core.signature import codec
-from shapelog.core.signature.region import Pattern
+from shapelog.core.signature.region import Region
 from shapelog.core.signature.values import TensorSpec, Value, tensors_in, to_text
 
 PHASES = ("forward", "backward", "optimizer")
@@ -22,21 +22,21 @@ class Signature:
     outputs: tuple[Value, ...] = ()
     any_floats: bool = False  # floats do not count towards the id: an optimizer's change each step
     host_side: bool = False  # a CPU call of a run on a GPU; known from the run, so not stored
-    pattern: Pattern | None = None  # if `op` is a fused pattern
+    region: Region | None = None  # if `op` is a region
     in_training: bool = False  # a forward call of a run that has a backward pass; not stored either
 
     @cached_property
     def id(self) -> str:
         inputs = [[name, codec.canonical(value, self.any_floats)] for name, value in self.inputs]
         identity: list[Any] = [self.op, inputs]
-        if self.pattern is not None:
-            identity.append(self.pattern.canonical())
+        if self.region is not None:
+            identity.append(self.region.canonical())
         return hashlib.sha256(_dumps(identity).encode()).hexdigest()[:16]
 
     @cached_property
     def members(self) -> tuple["Signature", ...]:
-        """The calls that a fused pattern is made of, apart from views."""
-        members = self.pattern.members if self.pattern else ()
+        """The calls that a region is made of, apart from views."""
+        members = self.region.members if self.region else ()
         return tuple(Signature.parse(op, args) for op, args in members)
 
     @cached_property
@@ -79,8 +79,8 @@ class Signature:
             "inputs": {name: codec.encode(value) for name, value in self.inputs},
             "outputs": codec.encode(self.outputs),
         }
-        if self.pattern is not None:
-            document["pattern"] = self.pattern.encode()
+        if self.region is not None:
+            document["pattern"] = self.region.encode()
         return _dumps({**document, "any_floats": True} if self.any_floats else document)
 
     @classmethod
@@ -90,10 +90,10 @@ class Signature:
             document = json.loads(text, parse_constant=_refuse)
             inputs = tuple((name, codec.decode(data)) for name, data in document["inputs"].items())
             outputs = tuple(map(codec.decode, document["outputs"]))
-            pattern = Pattern.decode(document["pattern"]) if "pattern" in document else None
+            region = Region.decode(document["pattern"]) if "pattern" in document else None
         except (TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from error
-        return cls(op, inputs, outputs, document.get("any_floats") is True, pattern=pattern)
+        return cls(op, inputs, outputs, document.get("any_floats") is True, region=region)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Signature) and (self.id, self.mask) == (other.id, other.mask)

@@ -11,11 +11,11 @@ class Logs(dict[str, Counter[Signature]]):
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
-        self.patterns: dict[str, Counter[Signature]] = {}
+        self.regions: dict[str, Counter[Signature]] = {}
 
     def add(self, signature: Signature, count: int) -> None:
-        by_op = self if signature.pattern is None else self.patterns
+        by_op = self if signature.region is None else self.regions
         by_op.setdefault(signature.op, Counter())[signature] += count
 
     def __missing__(self, op: str) -> Counter[Signature]:
-        return self.patterns[op]
+        return self.regions[op]

@@ -1,4 +1,7 @@
-"""What a fused pattern's signature holds beyond its inputs and outputs."""
+"""A region: a small graph of logged calls, which is stored, rebuilt, checked and timed as one.
+
+Fused patterns and modules are two ways of finding one.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,16 +9,16 @@ from typing import Any, NamedTuple
 from shapelog.core.signature import codec
 from shapelog.core.signature.values import Symbol, Value
 
-GRAD_OUTPUT = "grad_output"  # the last input of a pattern's backward pass
+GRAD_OUTPUT = "grad_output"  # the last input of a region's backward pass
 
 
 def variable(name: str) -> Symbol:
-    """In a step's arguments: one of the pattern's inputs, or an earlier step's result."""
+    """In a step's arguments: one of the region's inputs, or an earlier step's result."""
     return Symbol("variable", name)
 
 
 class Step(NamedTuple):
-    """`result = function(*args, **kwargs)`. Only the functions of `ops/fused.py` can be named."""
+    """`result = function(*args, **kwargs)`. Only the functions of `ops/regions.py` can be named."""
 
     result: str
     function: str
@@ -24,7 +27,9 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pattern:
+class Region:
+    """What a region's signature holds beyond its inputs and outputs."""
+
     steps: tuple[Step, ...]  # the model's own computation; the last gives the output
     keywords: tuple[str, ...] = ()  # the inputs that a fused function takes by name
     requires_grad: tuple[str, ...] = ()  # the inputs that gradients flow to
@@ -42,7 +47,7 @@ class Pattern:
         return self.canonical() | {"members": self.members}
 
     @classmethod
-    def decode(cls, data: dict[str, Any]) -> "Pattern":
+    def decode(cls, data: dict[str, Any]) -> "Region":
         steps = tuple(
             Step(
                 str(result),

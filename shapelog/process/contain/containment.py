@@ -1,6 +1,7 @@
 """The near side: containing one worker, and sorting out what it wrote."""
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
@@ -22,6 +23,8 @@ from shapelog.process.contain.relay import Relay
 from shapelog.process.contain.sockets import SocketCalls
 from shapelog.process.workers import Worker, WorkerFailure
 from shapelog.process.workers.scratch import scratch_folder
+
+_log = logging.getLogger(__name__)
 
 _ENTERING = "shapelog.process.contain.entering"
 
@@ -58,7 +61,7 @@ class Containment:
 
     `files` and `network` say what is to be kept from it. With neither, it is only stopped.
     `places` are paths that it is likely to write to, besides its working folder. `prepare` runs
-    on the worker beforehand, and again if it has to start afresh. `say` hears of each refusal.
+    on the worker beforehand, and again if it has to start afresh. Each refusal is logged.
     """
 
     def __init__(
@@ -69,11 +72,10 @@ class Containment:
         files: bool = True,
         network: bool = True,
         prepare: Callable[[], object] = lambda: None,
-        say: Callable[[str], None] = print,
     ) -> None:
         self._worker, self._places = worker, [*places, *_cache_folders()]
         self._keeps_files, self._keeps_network = files, network
-        self._prepare, self._say = prepare, say
+        self._prepare = prepare
         self._refused: set[str] = set()
         self._means: Means | None = None
         self.writes = Writes()
@@ -125,8 +127,9 @@ class Containment:
                     return obstacle
                 with door.accept()[0] as channel:
                     port = self._serve(*socket.recv_fds(channel, 1, 2)[1])
-            task = f"{_ENTERING}:settle", means, self._scratch, port, self._relay.secret
-            return self._worker.call(*task)
+            return self._worker.call(
+                f"{_ENTERING}:settle", means, self._scratch, port, self._relay.secret
+            )
         except WorkerFailure as failure:
             return str(failure)
 
@@ -145,7 +148,7 @@ class Containment:
         if what not in self._refused:
             self._refused.add(what)
             with contextlib.suppress(Exception):  # a closed stream must not let the call through
-                self._say(
+                _log.info(
                     f"refused {printable(what)}, as this run's numbers are made up; "
                     "--allow-network lets it through"
                 )
@@ -166,7 +169,7 @@ class Containment:
             if self._sockets.refused_lookup and not self._refused:
                 self._refuse("a look-up of a host's name")
             if self._means.network == "namespace":
-                self._say("the network was closed to it, but for downloads; see --allow-network")
+                _log.info("the network was closed to it, but for downloads; see --allow-network")
             self.writes = self._sort_out()
 
     def _sort_out(self) -> Writes:

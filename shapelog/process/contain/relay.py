@@ -137,8 +137,8 @@ class _Request(http.server.BaseHTTPRequestHandler):
         elif is_fetch:
             self._fetch(url, relay)
         elif action in (f"/{relay.secret}/keep", f"/{relay.secret}/refused"):
-            act = relay.keep if action.endswith("keep") else relay.refuse
-            act(**json.loads(self._body()))  # type: ignore[operator]
+            act: Any = relay.keep if action.endswith("keep") else relay.refuse
+            act(**json.loads(self._body()))
             self.send_response_only(204)
             self.end_headers()
         else:

@@ -9,17 +9,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Self
 
-from shapelog.process.workers.failures import Ending, Raised, WorkerFailure
+from shapelog._util import spelling
+from shapelog.process.workers.failures import Ending, Progress, Raised, WorkerFailure
 from shapelog.process.workers.scratch import scratch_folder
 from shapelog.process.workers.serve import STACK_SIGNAL
 
 _PACKAGE = str(Path(__file__).parents[2] / "__init__.py")
-_SERVE = "from shapelog.process.workers.serve import serve; serve(int(sys.argv[1]), sys.argv[2])"
+_SERVE = "from shapelog.process.workers.serve import serve; serve({}, {!a}, {})"
 _LONGEST_WAIT = 2e6  # seconds; `poll` takes no more
 _OUTPUT_KEPT = 16_000  # bytes, from the end
 _STACK_SECONDS = 2  # for a hung worker to write its stack
@@ -70,12 +71,12 @@ class Server:
         self.scratch = self._folders.enter_context(scratch_folder())
         self._channel, far = socket.socketpair()
         self._control = Connection(os.dup(self._channel.fileno()))
-        arguments = map(str, (far.fileno(), self.scratch))
+        serve = _SERVE.format(far.fileno(), str(self.scratch), spelling.as_flags)
         output = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             with far:
                 self._process = subprocess.Popen(
-                    [self._python, "-P", "-c", load_package_source() + _SERVE, *arguments],
+                    [self._python, "-P", "-c", load_package_source() + serve],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -191,18 +192,33 @@ class Worker:
             fds = [far.fileno(), self._stack_file.fileno(), *streams]
             self.pid, self._scratch = self._server.fork(fds, *self._options)
 
-    def _submit(self, function: str, *args: Any) -> None:
+    def call(
+        self,
+        function: str,
+        *args: Any,
+        timeout: float | None = None,
+        on_progress: Callable[[Any], float] | None = None,
+    ) -> Any:
+        """`timeout` bounds each silence. `on_progress` hears the task's reports, and renews it."""
         if self.pid is None:
             self._start()
         self._task_start = os.fstat(self._log.fileno()).st_size
-        with contextlib.suppress(OSError):  # `_result` says how it died
+        with contextlib.suppress(OSError):  # `_reply` says how it died
             self._tasks.send((function, args))
+        while isinstance(reply := self._reply(timeout), Progress):
+            if reply.value is not None and on_progress is not None:
+                timeout = on_progress(reply.value)
+                self._task_start = os.fstat(self._log.fileno()).st_size
+            with contextlib.suppress(OSError):
+                self._tasks.send_bytes(b"")
+        return reply
 
-    def _result(self, timeout: float | None = None) -> Any:
+    def _reply(self, timeout: float | None) -> Any:
         try:
             if not self._tasks.poll(timeout and min(timeout, _LONGEST_WAIT)):
                 self._stop_with_stack()
-                raise self._failure(Ending.TIMEOUT, f"no result after {timeout:g} s; see --timeout")
+                reason = f"no result after {timeout:g} s; see {spelling.setting('timeout')}"
+                raise self._failure(Ending.TIMEOUT, reason)
             reply = self._tasks.recv()
         except (EOFError, OSError):
             code = self.stop()
@@ -226,10 +242,6 @@ class Worker:
 
     def _failure(self, ending: Ending, reason: str) -> WorkerFailure:
         return WorkerFailure(ending, reason, self._stack, self._task_output)
-
-    def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
-        self._submit(function, *args)
-        return self._result(timeout)
 
     def stop(self) -> int:
         if self.pid is None:

@@ -1,11 +1,11 @@
-"""How a task can fail, and the evidence that it leaves."""
+"""What a task can send in place of its result, and the evidence that a failure leaves."""
 
 import enum
 import sys
 import traceback
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from shapelog._util.errors import ShapeLogError, first_line
 
@@ -30,6 +30,13 @@ class WorkerFailure(Exception):
         super().__init__(f"{kind}: {reason}" if reason else str(kind))
         self.kind, self.reason = kind, reason or kind
         self.traceback, self.output = traceback, output
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a task that is still running has to say."""
+
+    value: Any
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError, unknown
+from shapelog._util.spelling import setting
 from shapelog.process.workers.client import Server
 
 _REAL_DEVICES = ("auto", "cuda", "cpu")
@@ -49,10 +50,11 @@ def showing_only(*selectors: str) -> dict[str, str]:
 
 def real_device(device: str) -> str:
     """What `--device` means for a command that must run kernels."""
+    on_cpu = setting("device", "cpu")
     if device.startswith("sim"):
-        raise ShapeLogError("a simulated GPU runs no kernels; use --device cpu, or cuda on a GPU")
+        raise ShapeLogError(f"a simulated GPU runs no kernels; use {on_cpu}, or cuda on a GPU")
     if device not in _REAL_DEVICES:
         raise unknown("device", device, _REAL_DEVICES)
     if device == "cuda" and not visible_gpus():
-        raise ShapeLogError("--device cuda needs a GPU and torch finds none; use --device cpu")
+        raise ShapeLogError(f"cuda needs a GPU and torch finds none; use {on_cpu}")
     return "cuda" if device != "cpu" and visible_gpus() else "cpu"

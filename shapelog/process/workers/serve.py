@@ -19,14 +19,27 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shapelog.process.workers.failures import Raised
+from shapelog._util import spelling
+from shapelog.process.workers.failures import Progress, Raised
 
 _PR_SET_PDEATHSIG = 1
 # Makes a worker write its stack and die. Training scripts have their own uses for the usual ones.
 STACK_SIGNAL = signal.SIGVTALRM
 
 
-def serve(control_fd: int, scratch: str) -> NoReturn:
+_tasks: Connection | None = None  # in a worker
+
+
+def report(progress: Any = None) -> None:
+    """From a task, to the `on_progress` of its caller. None only shows that the task is alive."""
+    if _tasks is not None:
+        _flush()
+        _tasks.send(Progress(progress))
+        _tasks.recv_bytes()  # so that the caller does not work while the task times something
+
+
+def serve(control_fd: int, scratch: str, speaks_in_flags: bool) -> NoReturn:
+    spelling.as_flags = speaks_in_flags
     channel = socket.socket(fileno=os.dup(control_fd))  # the same socket, to pass descriptors
     control = Connection(control_fd)
     workers: set[int] = set()
@@ -86,6 +99,7 @@ def _fork(fds: list[int], options: dict[str, Any], inherited: tuple) -> int:
 
 
 def _work(fds: list[int], folder: str, environment: dict[str, str]) -> None:
+    global _tasks
     os.setsid()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -98,7 +112,7 @@ def _work(fds: list[int], folder: str, environment: dict[str, str]) -> None:
         os.dup2(fd, target)
         os.close(fd)
     os.set_inheritable(tasks_fd, False)
-    tasks = Connection(tasks_fd)
+    tasks = _tasks = Connection(tasks_fd)
     # If a data loader's process kept this open, the client would not see us crash.
     os.register_at_fork(after_in_child=tasks.close)
     os.chdir(folder)

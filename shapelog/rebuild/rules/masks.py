@@ -32,8 +32,8 @@ def mask_values(mask: Mask, noise: Tensor) -> Tensor:
         starts, ends = torch.tensor(mask.spans, device=noise.device).view(-1, 1, 1, 1, 2).unbind(-1)
         visible = visible & (keys >= starts) & (keys < ends)
     if mask.documents is not None:
-        ends = [torch.tensor(lengths, device=noise.device).cumsum(0) for lengths in mask.documents]
-        owners = torch.stack([torch.bucketize(keys, bounds, right=True) for bounds in ends])
+        edges = [torch.tensor(lengths, device=noise.device).cumsum(0) for lengths in mask.documents]
+        owners = torch.stack([torch.bucketize(keys, bounds, right=True) for bounds in edges])
         visible = visible & (owners[:, None, :, None] == owners[:, None, None, :])
     # Kernels disagree about a query that sees nothing, and models discard its result.
     visible = visible | ~visible.any(-1, keepdim=True)

@@ -13,7 +13,7 @@ STATUSES = ("ran", "shape-only", "skipped", "failed")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     id: str
     op: str
     status: str
@@ -45,7 +45,7 @@ def verify(
     bounds: Bounds,
     imports: Sequence[str] = (),
     jobs: int | None = None,
-) -> Iterator[Verdict]:
+) -> Iterator[Verification]:
     workers = jobs or (default_jobs() if device == "cpu" else 1)
     threads = {"OMP_NUM_THREADS": "1"} if workers > 1 else {}
     server = Server(
@@ -66,4 +66,4 @@ def verify(
             return "failed", str(failure)
 
     for signature, (status, reason) in share_out(server, [{}] * workers, check, signatures):
-        yield Verdict(signature.id, signature.op, status, reason, str(signature))
+        yield Verification(signature.id, signature.op, status, reason, str(signature))

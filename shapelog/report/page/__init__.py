@@ -21,7 +21,7 @@ from shapelog.report.page.calls import pack_calls
 from shapelog.report.page.regions import pack_patterns
 from shapelog.report.page.results import pack_results
 from shapelog.report.page.runs import pack_runs
-from shapelog.store.status import Status
+from shapelog.store.status import RunStatus
 
 _FOLDER = Path(__file__).parent
 # They are joined into one module, so each comes after those that it needs as it loads.
@@ -33,7 +33,7 @@ def write_page(
     selected: Selected,
     *,
     patterns: Selected | None,
-    statuses: Sequence[Status],
+    statuses: Sequence[RunStatus],
     saved: Saved | None,
     log_flags: Sequence[str],
     filter_flags: Sequence[str],

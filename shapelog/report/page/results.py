@@ -14,7 +14,8 @@ from shapelog.report.page.calls import main_dtypes
 
 _FIELDS = """id mask op signature shape count models model_counts impl position status reason
     median_us speedup speedup_low speedup_high verdict tflops gb_per_s peak_share checked check_note
-    overhead_bound drift throttle_reasons timer launch_us traceback output with_forward training_id"""
+    overhead_bound drift throttle_reasons timer launch_us traceback output
+    with_forward training_id"""
 _ENVIRONMENT = ("device", "device_name", "torch", "threads")
 # The environment's values that differ from a replay's defaults, and the flags that ask for them.
 _SWITCHES = (

@@ -5,7 +5,7 @@ from typing import Any
 
 from shapelog.core.run import OPS_MARK
 from shapelog.query.select import Selected
-from shapelog.store.status import Status
+from shapelog.store.status import RunStatus
 
 _SHARED = (  # by a run's rows and its status
     *("run", "model", "suite", "mode", "execution", "gpu"),
@@ -13,7 +13,7 @@ _SHARED = (  # by a run's rows and its status
 )
 
 
-def pack_runs(selected: Selected, statuses: Sequence[Status]) -> list[dict[str, Any]]:
+def pack_runs(selected: Selected, statuses: Sequence[RunStatus]) -> list[dict[str, Any]]:
     columns = [*_SHARED, "device", "dtype"]
     logged = selected.rows.select(columns).group_by(columns, use_threads=False).aggregate([])
     runs = {run["run"]: run | {"status": "ok", "notes": []} for run in logged.to_pylist()}
@@ -27,7 +27,7 @@ def pack_runs(selected: Selected, statuses: Sequence[Status]) -> list[dict[str, 
     return list(runs.values())
 
 
-def _outcome(status: Status) -> dict[str, Any]:
+def _outcome(status: RunStatus) -> dict[str, Any]:
     reason = status.fail_reason
     if status.status == "failed" and status.fail_type:
         reason = f"{status.fail_type}: {reason}"

@@ -1,4 +1,4 @@
-"""The local form of `Bench`: one signature's tensors, and each implementation bound to them."""
+"""One signature's tensors, and each implementation bound to them."""
 
 import functools
 import time
@@ -12,9 +12,8 @@ from shapelog._torch.error_wordings import card_lacks_op, is_device_limit
 from shapelog._util.errors import ShapeLogError, first_line
 from shapelog.bench.correctness.outcome import Outcome
 from shapelog.bench.correctness.patches import Patches
-from shapelog.bench.replay.bench import FirstCall, Started
 from shapelog.bench.replay.impls import Impl
-from shapelog.bench.replay.outcomes import Judgement, Reason, Refused, Wrong
+from shapelog.bench.replay.outcomes import FirstCall, Judgement, Reason, Refused, Started, Wrong
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.worker import environment, instructions, kernels
 from shapelog.bench.replay.worker.case import Case
@@ -35,7 +34,7 @@ from shapelog.core.run import is_simulated_process
 from shapelog.core.signature import Signature
 from shapelog.process.workers.imports import imported_files
 from shapelog.rebuild.call import op_of
-from shapelog.rebuild.devices import lacks_kernel
+from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
 from shapelog.rebuild.triton_op import TritonOp
 
@@ -48,19 +47,19 @@ def _may_refuse(method: Method) -> Method:
     """Turns the errors that are nobody's fault into `Refused`."""
 
     @functools.wraps(method)
-    def wrapper(self: "LocalBench", *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: "Bench", *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
         except CannotRebuild as error:
             raise Refused(str(error)) from error
         except CannotTime as error:
             raise Refused(f"it {error}") from error
-        except torch.OutOfMemoryError as error:
-            device = self.settings.device
-            raise Refused(f"it does not fit in the {device} device's memory") from error
         except ShapeLogError as error:
             raise RuntimeError(str(error)) from error  # which fails this row, not the whole replay
         except Exception as error:
+            if is_out_of_memory(error):
+                device = self.settings.device
+                raise Refused(f"it does not fit in the {device} device's memory") from error
             if card_lacks_op(error):
                 raise Refused(f"this GPU cannot run it: {first_line(error, 160)}") from error
             raise
@@ -68,8 +67,8 @@ def _may_refuse(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-class LocalBench:
-    """`replay/bench.py` says what each public method does."""
+class Bench:
+    """What a `Trial` drives. `index` names an implementation. Any method may raise `Refused`."""
 
     case: Case
 
@@ -111,6 +110,7 @@ class LocalBench:
 
     @_may_refuse
     def probe(self, dtype: str, trans_a: bool, trans_b: bool) -> float:
+        """The FLOP/s of a small matmul."""
         size, seconds = _PROBE_SIZES[self.settings.device], []
         kind = resolve_dtype(dtype if dtype in ("bf16", "f16", "f64") else "f32")
         a, b = (torch.ones(size, size, dtype=kind, device=self.settings.device) for _ in range(2))
@@ -126,6 +126,7 @@ class LocalBench:
 
     @_may_refuse
     def load(self, signature: Signature, inputs: Path | None, attempt: int) -> None:
+        """Builds the call. `inputs` holds another interpreter's tensors, to use for ours."""
         self._unload()
         case = Case(signature, self.impls, self._implementation, self.settings, self._patches)
         op = op_of(signature)
@@ -155,15 +156,18 @@ class LocalBench:
 
     @_may_refuse
     def load_inputs(self, path: Path) -> None:
+        """Puts another interpreter's new values in the call's memory."""
         self.case.load_values(path)
 
     @_may_refuse
     def first_call(self, index: int, checking: bool) -> FirstCall:
+        """With `checking`, its outputs are kept."""
         case, implementation = self.case, self._implementation(index)
         if fault := self._import_faults.get(index):
             raise Wrong(f"when it is imported, {fault}")
         try:
             case.arena.restore_written()
+            implementation.in_training = case.signature.in_training
             kernel = case.kernel(index)
             start = time.perf_counter()
             if not checking:
@@ -196,6 +200,7 @@ class LocalBench:
 
     @_may_refuse
     def next_kind(self) -> bool:
+        """Puts in the next kind of values, and runs the baseline. False after the last."""
         if self.case.checker.begin_next():
             return True
         self.stop_checking()
@@ -203,19 +208,23 @@ class LocalBench:
 
     @_may_refuse
     def stop_checking(self) -> None:
+        """Puts in normal values, for timing."""
         if not self.settings.check_only:
             self.case.rest()
 
     @_may_refuse
     def new_timed_values(self) -> bool:
+        """Puts in other normal values, and runs the baseline."""
         return self.case.checker.begin_timed()
 
     @_may_refuse
     def observe(self, index: int) -> None:
+        """Calls a kernel on the current values, and keeps its outputs."""
         self.case.outcomes[index] = self.case.observe(index)
 
     @_may_refuse
     def observe_in_timer(self, index: int, values_are_new: bool) -> None:
+        """The same, from inside a sample that is then thrown away."""
         if values_are_new and index in self.case.graph_taps:  # its copies hold the old values
             name = self._timer_names[index]
             if obstacle := self.start_timer(index, name):
@@ -234,6 +243,7 @@ class LocalBench:
 
     @_may_refuse
     def check(self, index: int, outputs: Path | None) -> Judgement:
+        """Compares the kept outputs, or another interpreter's, with the baseline's."""
         if outputs is None:
             return self.case.judge(index, self.case.outcomes.pop(index))
         saved = torch.load(outputs, weights_only=True)
@@ -241,6 +251,7 @@ class LocalBench:
 
     @_may_refuse
     def survey(self, index: int) -> Survey | None:
+        """Warms the kernel up, and sees how it uses the GPU. None on a CPU."""
         if is_simulated_process():
             raise Refused(Reason.SIMULATED)
         self.case.arena.restore_written()
@@ -273,6 +284,7 @@ class LocalBench:
 
     @_may_refuse
     def sample(self, index: int) -> float:
+        """Microseconds per call, over one short block of calls."""
         timer, tap = self._timers[index], self.case.taps.get(index)
         sample = tap.sample(timer) if tap else timer.sample()
         self._refuse_patches(index, only_clocks=True)

@@ -21,11 +21,12 @@ from shapelog.bench.correctness.patches import Patches
 from shapelog.bench.replay.impls import Impl
 from shapelog.bench.replay.outcomes import Checked, Judgement, Reason, Refused, Status, Wrong
 from shapelog.bench.replay.settings import Settings
+from shapelog.bench.replay.worker.cuda import capture_hazard
 from shapelog.bench.replay.worker.kernels import Implementation, Kernel
 from shapelog.bench.replay.worker.taps import GraphTap, Tap
 from shapelog.bench.timers import Subject, Timer
 from shapelog.core.ops import count_bytes, family_of
-from shapelog.core.ops.fused import is_backward
+from shapelog.core.ops.regions import is_backward
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Signature
 from shapelog.rebuild.call import Call, rebuild
@@ -206,6 +207,7 @@ class Case:
             context=kernel.context,
             footprint=self.signature.footprint,
             traffic=count_bytes(self.signature),
+            uncapturable=capture_hazard(self.signature),
         )
 
     def observe_in(self, timer: Timer, index: int, values_are_new: bool) -> list[Outcome]:

@@ -23,7 +23,7 @@ from shapelog.process.workers.imports import import_user_module
 from shapelog.rebuild.call import Call
 from shapelog.rebuild.devices import lacks_kernel
 from shapelog.rebuild.passes import Passes
-from shapelog.rebuild.region_op import PatternOp
+from shapelog.rebuild.region_op import RegionOp
 from shapelog.rebuild.triton_op import TritonOp
 
 _UNEXPECTED_KEYWORD = re.compile(r"unexpected keyword argument '(\w+)'")
@@ -86,7 +86,7 @@ class RecordedOp(Implementation):
         if needs_translation(call.op, device):
             label = f"through scaled_dot_product_attention on {device}"
             return Kernel(Attention(call).translated(), label=label)
-        if isinstance(call.op, PatternOp):
+        if isinstance(call.op, RegionOp):
             return Kernel.of(call.op.passes(call.op.forward, call.arguments))
         args, kwargs = internals.split_arguments(call.op, call.arguments)
         run = functools.partial(call.op, *args, **kwargs)
@@ -105,7 +105,7 @@ class CompiledOp(RecordedOp):
             raise Refused(f"{call.op} has no {device} kernel to compile")
         if isinstance(call.op, TritonOp):
             raise Refused("a Triton kernel is compiled already")
-        if isinstance(call.op, PatternOp):
+        if isinstance(call.op, RegionOp):
             compiled = torch.compile(call.op.forward, dynamic=False, fullgraph=True)
             return Kernel.of(call.op.passes(compiled, call.arguments))
         eager = super()._bind(call, device)
@@ -140,7 +140,7 @@ class UserFunction(Implementation):
         self._keywords: set[str] = set()  # that the latest call sets
 
     def _bind(self, call: Call, device: str) -> Kernel:
-        if isinstance(call.op, PatternOp):
+        if isinstance(call.op, RegionOp):
             self._keywords = set(call.op.keywords)
             return Kernel.of(call.op.passes(self.function, call.arguments))
         args, kwargs = internals.split_arguments(call.op, call.arguments)
@@ -188,7 +188,7 @@ class ExtensionFunction(Implementation):
     def _bind(self, call: Call, device: str) -> Kernel:
         if self.source.suffix == ".cu" and device != "cuda":
             raise Refused(f"{self.source.name} was built, and needs a GPU to run")
-        if isinstance(call.op, PatternOp) and call.op.is_backward:
+        if isinstance(call.op, RegionOp) and call.op.is_backward:
             raise Refused("autograd cannot differentiate a plain C++ function")
         parameters, arity = internals.parameters(call.op), self.extension.arity
         needed = _without_defaults(call)

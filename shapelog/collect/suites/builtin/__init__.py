@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shapelog.collect.suites.builtin.table import MODELS, Model
-from shapelog.collect.suites.protocol import Request, Skip, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request, Skip
 
 PREFIXES = ("timm:", "torchvision:", "hf:")
 
@@ -59,7 +59,7 @@ class Builtin:
     def bf16_obstacle(self, request: Request) -> str | None:
         return None
 
-    def build(self, request: Request, device: str) -> Workload:
+    def build(self, request: Request, device: str) -> ModelStep:
         from shapelog.collect.suites.builtin import vision
 
         model = _lookup(request.model)

@@ -20,7 +20,7 @@ from shapelog.collect.suites.builtin.table import Model
 from shapelog.collect.suites.hub_configs import HUB_CONFIGS
 from shapelog.collect.suites.llm import adapt, parallel
 from shapelog.collect.suites.llm.steps import Decoder, Prefiller, can_skip_logits
-from shapelog.collect.suites.protocol import Request, Skip, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request, Skip
 
 _HEADS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "AudioClassification")
 _GENERATING = ("prefill", "decode")
@@ -93,7 +93,7 @@ def check(model: Model, request: Request, folder: Path) -> None:
     parallel.check_sizes(config, request)
 
 
-def build(model: Model, request: Request, batch_size: int, device: str, folder: Path) -> Workload:
+def build(model: Model, request: Request, batch_size: int, device: str, folder: Path) -> ModelStep:
     config, stood_in = load_config(model, request, folder)
     with torch.device(device):
         network: Any = _instantiate(model, config, request).float()
@@ -124,7 +124,7 @@ def build(model: Model, request: Request, batch_size: int, device: str, folder: 
         algorithm: Any = torch.optim.SGD if model.optimizer == "sgd" else torch.optim.Adam
         optimizer = algorithm(network.parameters(), lr=1e-3) if training else None
         step = Stepper(network, [], inputs, _sum if request.summed_loss else _loss, optimizer)
-    workload = Workload(
+    workload = ModelStep(
         step=step, roots=step, batch_size=batch_size, seq_len=seq_len, caveats=caveats
     )
     if request.mode == "decode":

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from shapelog._util.errors import unknown
 from shapelog.collect.suites.builtin.steps import Stepper
 from shapelog.collect.suites.builtin.table import MODELS, Model
-from shapelog.collect.suites.protocol import Request, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request
 
 
 def check_name(model: Model) -> None:
@@ -24,7 +24,7 @@ def check_name(model: Model) -> None:
         raise unknown(f"{model.library} classifier", model.source, names)
 
 
-def build(model: Model, request: Request, batch_size: int, device: str) -> Workload:
+def build(model: Model, request: Request, batch_size: int, device: str) -> ModelStep:
     training = request.mode == "train"
     make = _timm if model.library == "timm" else _torchvision
     network, image_shape, classes, optimizer = make(model.source, device)
@@ -39,7 +39,7 @@ def build(model: Model, request: Request, batch_size: int, device: str) -> Workl
         return F.cross_entropy(logits, torch.rand_like(logits) if soft_labels else labels)
 
     step = Stepper(network.train(training), [images], {}, loss, optimizer if training else None)
-    return Workload(step=step, roots=step, batch_size=batch_size)
+    return ModelStep(step=step, roots=step, batch_size=batch_size)
 
 
 def _torchvision(name: str, device: str) -> tuple:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shapelog.collect.suites.llm.configs import CONFIGS
-from shapelog.collect.suites.protocol import Request, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Llm:
     def bf16_obstacle(self, request: Request) -> str | None:
         return None
 
-    def build(self, request: Request, device: str) -> Workload:
+    def build(self, request: Request, device: str) -> ModelStep:
         from shapelog.collect.suites.llm import build
 
         return build.build(request, device)

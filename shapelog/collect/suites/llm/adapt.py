@@ -6,7 +6,7 @@ import transformers
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.collect.suites.llm import attention, experts, fp8
-from shapelog.collect.suites.protocol import Request, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request
 
 
 def has_transformers_5() -> bool:
@@ -35,7 +35,7 @@ def choose_kernels(network: Any, request: Request, batch_size: int, seq_len: int
     return caveats
 
 
-def report_quantization(config: Any, request: Request, workload: Workload) -> None:
+def report_quantization(config: Any, request: Request, workload: ModelStep) -> None:
     """A checkpoint's own format needs its own kernels, so a run only says what it left out."""
     settings = getattr(config, "quantization_config", None)
     settings = settings or getattr(config.get_text_config(), "quantization_config", None)

@@ -11,7 +11,7 @@ from shapelog.collect.suites.builtin.steps import Stepper
 from shapelog.collect.suites.llm import adapt, parallel
 from shapelog.collect.suites.llm.configs import CONFIGS
 from shapelog.collect.suites.llm.steps import Prefiller, UniformDecoder
-from shapelog.collect.suites.protocol import Request, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request
 
 _DEFAULT_SEQ_LEN = 2048
 _WEIGHT_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp16": torch.float16}
@@ -22,7 +22,7 @@ def load_config(request: Request) -> Any:
     return transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[request.model]))
 
 
-def build(request: Request, device: str) -> Workload:
+def build(request: Request, device: str) -> ModelStep:
     config = load_config(request)
     config.use_cache = request.mode in ("prefill", "decode")
     network = without_weights(config, _WEIGHT_DTYPES.get(request.dtype, torch.float32), device)
@@ -33,7 +33,7 @@ def build(request: Request, device: str) -> Workload:
     caveats |= adapt.choose_kernels(network, request, batch_size, seq_len)
 
     inputs = {"input_ids": torch.randint(config.vocab_size, (batch_size, seq_len), device=device)}
-    workload = Workload(
+    workload = ModelStep(
         step=Prefiller(network, inputs),
         roots=None,  # it is built in the precision that was asked for
         is_warm=True,

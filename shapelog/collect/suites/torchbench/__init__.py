@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError
-from shapelog.collect.suites.protocol import Request, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request
 
 _EXTENDED_LISTS = ("huggingface_models_list.txt", "timm_models_list.txt")
 
@@ -94,7 +94,7 @@ class Torchbench:
     def check(self, request: Request) -> None:
         """Its names are all known from its files."""
 
-    def build(self, request: Request, device: str) -> Workload:
+    def build(self, request: Request, device: str) -> ModelStep:
         from shapelog.collect.suites.torchbench import adapter
 
         package = self.package_of(request.model)

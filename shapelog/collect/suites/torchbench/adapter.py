@@ -13,7 +13,7 @@ import torch
 
 from shapelog._torch.error_wordings import lacks_kernel
 from shapelog._util.errors import first_line
-from shapelog.collect.suites.protocol import Request, Skip, Workload
+from shapelog.collect.suites.protocol import ModelStep, Request, Skip
 from shapelog.collect.suites.torchbench.context import Context
 from shapelog.collect.suites.torchbench.mirror import enter_mirror
 from shapelog.collect.suites.torchbench.offline import NoDownload, allow_random_weights, go_offline
@@ -36,7 +36,7 @@ _PACKAGES = {
 
 def build(
     checkout: Path, package: str | None, request: Request, device: str, detectron2: Path | None
-) -> Workload:
+) -> ModelStep:
     if request.mode not in ("train", "eval"):
         raise Skip(f"torchbench has no {request.mode} mode; use an hf: model")
     mirror = enter_mirror(checkout, package)
@@ -61,7 +61,7 @@ def build(
         quirks.after_build(model, context)
     if request.mode == "train" and getattr(model, "TORCHVISION_MODEL", False):
         context.caveats.add("extra-forward")
-    return Workload(
+    return ModelStep(
         step=_Stepper(model, request),
         roots=quirks.to_cast(model),
         is_warm=quirks.is_warm,

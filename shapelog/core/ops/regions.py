@@ -1,4 +1,4 @@
-"""Fused patterns: runs of calls, such as an RMSNorm's, that one kernel could replace."""
+"""The families of regions: runs of calls, such as an RMSNorm's, that one kernel could replace."""
 
 from dataclasses import replace
 
@@ -29,18 +29,19 @@ PICK = "pick"  # the one other step: an item of an earlier step's list of result
 
 
 def is_backward(signature: Signature) -> bool:
-    return signature.pattern is not None and GRAD_OUTPUT in signature.arguments
+    """Whether it is the backward pass of a region."""
+    return signature.region is not None and GRAD_OUTPUT in signature.arguments
 
 
 def backward_of(forward: Signature) -> Signature:
     """It takes the output's gradient too, and returns those of the inputs. It has no members."""
-    assert forward.pattern is not None
-    gradients = tuple(_dense(forward.arguments[name]) for name in forward.pattern.requires_grad)
+    assert forward.region is not None
+    gradients = tuple(_dense(forward.arguments[name]) for name in forward.region.requires_grad)
     return replace(
         forward,
         inputs=(*forward.inputs, (GRAD_OUTPUT, forward.outputs[0])),
         outputs=gradients,
-        pattern=replace(forward.pattern, members=()),
+        region=replace(forward.region, members=()),
     )
 
 
@@ -69,10 +70,11 @@ def _flops(args: Arguments) -> int:
 FUSED = Family("fused", OpSet("fused::*."), sizes=_sizes, flops=_flops)
 
 
-def is_pattern(op: str) -> bool:
+def is_region(op: str) -> bool:
+    """Whether the name stands for a graph of other logged calls."""
     return op in FUSED.members
 
 
-def names_patterns(term: str) -> bool:
-    """Whether a term of OPS may select patterns, which `all` and bare globs never do."""
+def names_regions(term: str) -> bool:
+    """Whether a term of OPS may select regions, which `all` and bare globs never do."""
     return term.partition(".")[0] == FUSED.name
