@@ -176,7 +176,7 @@ def step() -> Iterator[Figure]:
     for model in ("resnet50", "hf_Bert"):
         seconds = {}
         for device in ("sim", "cpu"):
-            server, _ = start_server(resolve_target(device), [], {}, lambda _: None)
+            server, _ = start_server(resolve_target(device), [], {})
             with server, Worker(server) as worker:
                 worker.call(*user_imports([]))
                 seconds[device] = worker.call(
@@ -199,7 +199,7 @@ def attempt_seconds(job: Job, fused: bool) -> float:
 def patterns() -> Iterator[Figure]:
     for suite, models in (("builtin", "resnet50,hf_Bert,hf_T5"), ("llm", "llama3_8b,qwen3_8b")):
         jobs = plan_jobs(find_suite(suite), models, None, "bf16")
-        server, _ = start_server(resolve_target("sim:h100"), libraries(jobs), {}, lambda _: None)
+        server, _ = start_server(resolve_target("sim:h100"), libraries(jobs), {})
         seconds = {False: 0.0, True: 0.0}
         with server:
             for job, fused in itertools.product(jobs, seconds):

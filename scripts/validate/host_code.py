@@ -185,7 +185,7 @@ def judge_operator(index: int) -> list[Finding]:
 
 @contextlib.contextmanager
 def simulated_server(card: str, libraries: list[str]) -> Iterator[Any]:
-    server, _ = start_server(resolve_target(f"sim:{card}"), libraries, {}, lambda _: None)
+    server, _ = start_server(resolve_target(f"sim:{card}"), libraries, {})
     with server:
         yield server
 

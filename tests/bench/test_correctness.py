@@ -28,9 +28,9 @@ aten = torch.ops.aten
 X = torch.ones(48, 48)
 
 
-def judge(signature, *kernels, timed=False, baseline=ATEN):
+def judge(signature, *kernels, timed=False, baseline=ATEN, **options):
     impls = [parse_impl(k) if isinstance(k, str) else Impl("mine", "user", k) for k in kernels]
-    settings = Settings(device="cpu", in_process=True, check_only=not timed)
+    settings = Settings(device="cpu", in_process=True, check_only=not timed, **options)
     with InProcessPool([baseline, *impls], settings) as pool:
         trial = Trial(pool, signature, comparisons=1, estimate=0)
         trial.run(sampling=0, longest_call=60)
@@ -386,12 +386,11 @@ def in_tf32(a, b):
     return torch.mm(*((x.view(torch.int32) & -(1 << 13)).view(torch.float32) for x in (a, b)))
 
 
-def test_a_product_in_tf32_is_told_of_the_setting(monkeypatch):
+def test_a_product_in_tf32_is_told_of_the_setting():
     signature = call_of(aten.mm.default, X, X.clone())
     is_wrong(judge(signature, in_tf32), "TF32, which is Triton's default; `tf32=True` allows it")
     assert "TF32" not in judge(signature, lambda a, b: a @ b * 1.1).reason
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    passes(judge(signature, in_tf32))
+    passes(judge(signature, in_tf32, tf32=True))
 
 
 def test_an_op_that_refuses_a_wider_dtype_is_its_own_reference(monkeypatch):

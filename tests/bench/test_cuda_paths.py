@@ -27,7 +27,7 @@ OPS = [
 
 @pytest.fixture(scope="module")
 def on_cuda():
-    server, _ = start_server(resolve_target("sim:a100"), [], {}, lambda _: None)
+    server, _ = start_server(resolve_target("sim:a100"), [], {})
     with server, Worker(server) as worker:
 
         def call(function, *args):

@@ -7,7 +7,6 @@ import pytest
 from helpers import products
 
 import shapelog
-from shapelog.bench.replay import trial
 from shapelog.bench.replay.files import read_results, write_results
 from shapelog.bench.replay.outcomes import Status
 from shapelog.bench.replay.results import Result, stop_text
@@ -60,17 +59,11 @@ def test_an_empty_replay_keeps_the_saved_rows(cli):
     assert found.status == 1 and Path("keep.parquet").read_bytes() == before
 
 
-def test_a_stopped_replay_is_counted_against_all_that_was_selected(cli, monkeypatch):
-    def run_once(self, *seconds):
-        monkeypatch.setattr(trial.Trial, "run", stop)
-        run(self, *seconds)
-
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    run = trial.Trial.run
-    monkeypatch.setattr(trial.Trial, "run", run_once)
-    products("log.parquet", (8, 8, 8, 1), (16, 8, 8, 1), (32, 8, 8, 1))
-    found = cli("replay", "mm", *HERE, "--out", "out.parquet")
+def test_a_stopped_replay_is_counted_against_all_that_was_selected(cli):
+    Path("stops.py").write_text(
+        "def mm(a, b):\n    if len(a) < 99: raise KeyboardInterrupt\n    return a @ b"
+    )
+    products("log.parquet", (8, 8, 8, 1), (16, 8, 8, 1), (128, 64, 64, 1))
+    found = cli("replay", "mm", *HERE, "--impl", "stops.py:mm", "--out", "out.parquet")
     assert found.status == 130 and "Timed 1 of 3" in found.out
     assert stop_text(read_results(Path("out.parquet")).results) == "stopped after 1 of 3 signatures"

@@ -25,7 +25,7 @@ if way in ("two optimizers", "in backward"):
 optimizers = [torch.optim.SGD(group, lr=0.1) for group in groups]
 schedule = torch.optim.lr_scheduler.StepLR(optimizers[0], 2)
 scaler = torch.amp.GradScaler(enabled=way == "scaler")
-if way == "scaler":
+if way in ("scaler", "autocast"):
     model.float()
     model.forward = torch.autocast("cuda", torch.bfloat16)(model.forward)
 if way == "in backward":
@@ -35,7 +35,8 @@ if way == "trainer":
     from transformers import Trainer, TrainingArguments
     settings = TrainingArguments("out", max_steps=7, max_grad_norm=0, save_strategy="no")
     rows = [{"labels": torch.zeros(1)}] * 64
-    sys.exit(not Trainer(model, settings, train_dataset=rows, optimizers=(*optimizers, schedule)).train())
+    Trainer(model, settings, train_dataset=rows, optimizers=(*optimizers, schedule)).train()
+    sys.exit()
 for step in range(7):
     if way == "closure":
         optimizers[0].step(lambda: model()["loss"].backward())
@@ -86,6 +87,9 @@ def plain(tmp_path_factory):
 )
 def test_each_way_of_writing_a_step_takes_the_same_time(plain, way, window, steps):
     row = estimate(".", way, window)
+    if way == "scaler":  # which needs fp32 weights, and so casts
+        (folder := Path("autocast")).mkdir()
+        plain = estimate(folder, "autocast", ONE)
     print(f"{way}: {row['time_us'] / plain['time_us'] - 1:+.2%}")
     assert row["steps"] == steps and row["time_us"] == pytest.approx(plain["time_us"], rel=0.02)
     assert row["fits"] and row["gpu_reserved_bytes"] >= row["gpu_peak_bytes"]

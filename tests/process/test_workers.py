@@ -8,9 +8,9 @@ import pytest
 from helpers import is_running, wait_until
 
 from shapelog._util.errors import ShapeLogError
-from shapelog.cli import report
 from shapelog.process.workers import Ending, Server, Worker, WorkerFailure
 from shapelog.process.workers.imports import import_user_module, source_files, user_imports
+from shapelog.process.workers.serve import report
 
 TASKS = """
 import ctypes, os, subprocess, time

@@ -44,7 +44,7 @@ class Journal:
 class JournalWriter:
     def __init__(self, folder: Path) -> None:
         self._records = (folder / "records").open("ab", buffering=0)
-        self._counters = (folder / "counters").open("a+b", buffering=0)
+        self._counters = (folder / "counters").open("a+b")
         self._chunk = memoryview(b"")
         self.pairs = 0
         self.steps = self.new_pair()
@@ -52,7 +52,8 @@ class JournalWriter:
     def new_pair(self) -> Any:
         start = self.pairs * _PAIR_BYTES
         if start % _CHUNK_BYTES == 0:
-            self._counters.write(bytes(_CHUNK_BYTES))  # a full disk fails here, not in a store
+            self._counters.write(bytes(_CHUNK_BYTES))
+            self._counters.flush()  # a full disk fails here, not in a store
             self._chunk = memoryview(mmap.mmap(self._counters.fileno(), _CHUNK_BYTES, offset=start))
         self.pairs += 1
         return self._chunk[start % _CHUNK_BYTES :][:_PAIR_BYTES].cast("q")

@@ -5,7 +5,6 @@ may be another interpreter, so this file stands alone and needs only the standar
 """
 
 import contextlib
-import copy
 import functools
 import importlib.machinery
 import json
@@ -189,9 +188,8 @@ def _patch_hub_requests(module: Any) -> None:
 def _relayed_client(httpx: Any, client: Any) -> Any:
     class Transport(httpx.HTTPTransport):
         def handle_request(self, request: Any) -> Any:
-            relayed = copy.copy(request)
-            relayed.url = httpx.URL(_relayed(request.url))
-            relayed.headers = request.headers.copy()
+            parts = {name: getattr(request, name) for name in ("headers", "stream", "extensions")}
+            relayed = httpx.Request(request.method, _relayed(request.url), **parts)
             relayed.headers.update(_ticket())
             try:
                 return super().handle_request(relayed)
