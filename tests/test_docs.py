@@ -15,6 +15,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|console|bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+EXAMPLE = re.compile(BLOCK.pattern + r"(?:\n\n```text\n(.*?)^```)?", BLOCK.flags)
+
+
+def assert_shows(output, pasted):
+    """Spaces and line breaks may differ, and a line of `...` stands for any text."""
+    parts = (" ".join(part.split()) for part in re.split(r"^\.\.\.$", pasted, flags=re.MULTILINE))
+    assert re.fullmatch(".*".join(map(re.escape, parts)), " ".join(output.split())), output
+
+
 def commands(block):
     """Each command's arguments, and the exit status that the page promises."""
     for line in block.replace("\\\n", " ").splitlines():
@@ -56,7 +65,7 @@ def test_examples(page, cli):
     Path("logs").mkdir()
     Path("logs/reference").symlink_to(ROOT / "logs/reference")
     Path("examples").symlink_to(ROOT / "examples")
-    for language, block in BLOCK.findall(page.read_text()):
+    for language, block, pasted in EXAMPLE.findall(page.read_text()):
         if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
             Path(file[1]).write_text(block)
         elif language == "python":
@@ -65,6 +74,10 @@ def test_examples(page, cli):
             for words, status in commands(block):
                 found = cli(*words)
                 assert found.status == status and (found.out or found.err), (words, found)
+            if language == "console":
+                pasted = block.replace("\\\n", "").partition("\n")[2]
+            if pasted and (words[0] != "replay" or "--check-only" in words):  # or it is timed
+                assert_shows(found.out, pasted)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

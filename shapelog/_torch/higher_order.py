@@ -17,6 +17,7 @@ _FUSED_ATTENTION = {
 
 
 def eager_kernel(op: HigherOrderOperator) -> str:
+    """The dispatch key under which the op runs without a compiler."""
     return "BackendSelect" if only_wraps(op) else _EAGER
 
 
@@ -35,6 +36,7 @@ def allowing_modes(op: HigherOrderOperator) -> AbstractContextManager:
 
 
 def is_flex_attention(op: HigherOrderOperator) -> bool:
+    """Whether it is either pass of flex attention."""
     return op.name() in _FUSED_ATTENTION
 
 

@@ -45,6 +45,7 @@ def run_kernel(op: Any, key: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def has_kernel(op: OpOverload, key: str) -> bool:
+    """Whether the op has a kernel for a dispatch key such as `CUDA`."""
     return is_dispatched(op) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
@@ -71,6 +72,8 @@ def composite_kernel(op: OpOverload, args: tuple) -> str | None:
 
 
 class Parameter(NamedTuple):
+    """One argument of an op's schema."""
+
     name: str
     type: str  # Tensor, Optional[ScalarType], List[int], ...
     required: bool
@@ -105,6 +108,7 @@ Op: TypeAlias = OpOverload | PythonOp
 
 
 def parameters(op: Op) -> tuple[Parameter, ...]:
+    """The op's arguments, in the order of its schema."""
     return op.parameters if isinstance(op, PythonOp) else _schema_parameters(op)
 
 
@@ -193,6 +197,7 @@ def running_autograd_node() -> int:
 
 
 def in_fake_mode() -> bool:
+    """Whether tensors made now hold no memory, as while torch traces a program."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -209,6 +214,7 @@ def direct_call(op: OpOverload) -> Callable:
 
 
 def without_modes() -> AbstractContextManager:
+    """Inside it, no dispatch mode sees a call."""
     return _disable_current_modes()
 
 
@@ -218,6 +224,7 @@ def push_mode(mode: TorchDispatchMode) -> None:
 
 
 def pop_mode() -> None:
+    """Undoes `push_mode`."""
     torch.utils._python_dispatch._pop_mode()
 
 
@@ -235,6 +242,7 @@ def handles_dispatch(tensor_type: type) -> bool:
 
 
 def has_compiled_graphs() -> bool:
+    """Whether `torch.compile` has compiled anything in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
 
@@ -248,12 +256,14 @@ def keep_compilation_metrics() -> None:
 
 
 def is_graph_break(error: Exception) -> bool:
+    """Whether the compiler refused code that it cannot trace."""
     from torch._dynamo import exc
 
     return isinstance(error, exc.Unsupported | exc.UserError)
 
 
 def compilation_metrics() -> list[Any]:
+    """torch's record of each graph that it has compiled."""
     from torch._dynamo import utils
 
     return utils.get_compilation_metrics()
@@ -267,10 +277,12 @@ def hide_from_compiler(function: Callable) -> None:
 
 
 def stored_entries(sparse: torch.Tensor) -> int:
+    """How many elements a sparse tensor stores."""
     return sparse._nnz()
 
 
 def nested_shapes(nested: torch.Tensor) -> list[list[int]]:
+    """The shape of each part of a nested tensor."""
     return nested._nested_tensor_size().tolist() if nested.size(0) else []
 
 
@@ -323,3 +335,8 @@ def registered_ops() -> list[str]:
     """Every overload that the dispatcher knows, as `aten.mm.default`."""
     names = torch._C._dispatch_get_all_op_names()
     return [(name if "." in name else f"{name}.default").replace("::", ".") for name in names]
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Calls it when the backward pass that is running on this thread has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

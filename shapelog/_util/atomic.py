@@ -47,6 +47,7 @@ def prepare_folder(folder: Path) -> None:
 
 
 def prepare_file(path: Path) -> None:
+    """Proves that `atomic` can write this file, before any long work depends on it."""
     if path.is_dir():
         raise ShapeLogError(f"{path} is a folder; name a file instead")
     is_stream = path.parent in (Path("/dev"), Path("/dev/fd"))  # even if redirected to a file
@@ -56,6 +57,7 @@ def prepare_file(path: Path) -> None:
 
 
 def behind_links(path: Path) -> Path:
+    """Where a write to this path lands."""
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 

@@ -7,6 +7,7 @@ from shapelog._util.errors import unknown
 
 
 def split_list(text: str) -> list[str]:
+    """The items of a comma-separated list."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 

@@ -76,6 +76,8 @@ def _cut_to_fit(widths: list[int], flexible: list[int], narrowest: int, room: in
 def markdown_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> list[str]:
+    """As `table`, with every cell escaped so that it stays text."""
+
     def line(cells: Sequence[object]) -> str:
         texts = (printable("" if cell is None else str(cell)) for cell in cells)
         return "| " + " | ".join(re.sub(r"([\\|*_`<>\[\]~])", r"\\\1", t) for t in texts) + " |"
@@ -91,6 +93,7 @@ def _shortened(text: str, size: int) -> str:
 
 
 def wrap(text: str, indent: str = "", most: int | None = None) -> list[str]:
+    """A paragraph as lines, at most `most` of them."""
     return textwrap.wrap(
         printable(text),
         width() if sys.stdout.isatty() else _PROSE_WIDTH,
@@ -114,6 +117,7 @@ def quantity(number: float | None) -> str:
 
 
 def duration(microseconds: float | None) -> str:
+    """1234.5 gives 1.23ms."""
     if microseconds is None:
         return "-"
     for unit in ("us", "ms"):
@@ -124,8 +128,10 @@ def duration(microseconds: float | None) -> str:
 
 
 def percent(part: float | None, whole: float | None = 1) -> str:
+    """0.123 gives 12.3%."""
     return "-" if part is None or not whole else f"{part / whole:.1%}"
 
 
 def plural(count: int, noun: str) -> str:
+    """`plural(2, "call")` gives `2 calls`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

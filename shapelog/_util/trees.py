@@ -7,6 +7,7 @@ T = TypeVar("T")
 
 
 def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
+    """The same nested lists, tuples and dictionaries, with each item of one type changed."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, list):
@@ -19,6 +20,7 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
 
 
 def leaves(kind: type[T], tree: Any) -> list[T]:
+    """The items of one type in nested lists, tuples and dictionaries."""
     found: list[T] = []
     map_leaves(kind, found.append, tree)
     return found

@@ -125,6 +125,8 @@ class Change:
 
 @dataclass(frozen=True)
 class LogDiff:
+    """Two logs, and the calls in which they differ."""
+
     old: Side
     new: Side
     changes: list[Change]  # the greatest first, with partners side by side
@@ -159,6 +161,7 @@ class LogDiff:
 
 
 def compare_logs(old_path: Path, new_path: Path, selection: Selection, on: Card | None) -> LogDiff:
+    """Compares the selected calls of two logs, as estimated on one card."""
     read_old = functools.partial(select, old_path, selection, new_path, DETAILS)
     read_new = functools.partial(select, new_path, selection, old_path, DETAILS)
     (old_gpus, old_totals), (new_gpus, new_totals) = _outline(read_old()), _outline(read_new())

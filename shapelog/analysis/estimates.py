@@ -292,6 +292,7 @@ def estimate(
 
 
 def find_cards(on: str | Path | Sequence[str | Path] | None) -> list[Card]:
+    """The cards of a list of names or TOML files."""
     if on is None:
         return []
     if isinstance(on, str):

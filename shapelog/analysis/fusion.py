@@ -15,6 +15,8 @@ from shapelog.query.select import CallStats, Selected
 
 @dataclass(frozen=True)
 class Saving:
+    """A region's time as it is, and as one kernel."""
+
     stats: CallStats
     eager_us: float  # of one call, as the model makes it
     fused_us: float  # the least that one kernel could take

@@ -79,4 +79,5 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    """The `shapelog` program."""
     sys.exit(run(sys.argv[1:]))

@@ -36,6 +36,8 @@ AllowNetwork = Annotated[
 
 
 class StepEnd(enum.StrEnum):
+    """What ends a script's step when it returns."""
+
     optimizer = "optimizer"
     forward = "forward"
 
@@ -201,6 +203,7 @@ def status(
 ) -> None:
     """Show how each run of a harvest went."""
     from shapelog._util.text import printable
+    from shapelog.query.select import Selection
     from shapelog.query.statuses import filter_statuses
     from shapelog.report.runs import status_summary, status_table
     from shapelog.store.status import read_statuses
@@ -212,7 +215,7 @@ def status(
     if not statuses:
         raise ShapeLogError(f"{folder} holds no run statuses; name a harvest's folder with --logs")
     sizes = {"batch_size": batch_size, "seq_len": seq_len, "tp": tp}
-    statuses = filter_statuses(statuses, models, gpu, suite, **sizes)
+    statuses = filter_statuses(statuses, Selection(models=models, gpu=gpu, suite=suite, **sizes))
     if not statuses:
         note("no run matches these filters; `shapelog status` without them lists every run")
     if json:

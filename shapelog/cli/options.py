@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from shapelog.cli.output import note
+from shapelog.cli.rewriting import Flags, flag, rewritten
 from shapelog.cli.startup import use_system_allocator
 from shapelog.core.cards import CARDS
 
@@ -96,39 +96,26 @@ _FILTERS = {
 def reads_logs(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command `--logs` and the filters. It receives `read(ops)` in their place."""
 
-    @functools.wraps(command)
-    def with_reader(logs: str | None, **flags: Any) -> Any:
-        use_system_allocator()
-        filters = {name: flags.pop(name) for name in _FILTERS}
-        return command(read=functools.partial(read_logs, logs, filters), **flags)
+    def convert(flags: Flags) -> Flags:
+        return {"read": functools.partial(read_logs, flags.pop("logs"), _pop_filters(flags))}
 
-    return _with_flags(with_reader, replaced="read", added={"logs": ReadLogs})
+    return rewritten(command, [flag("logs", ReadLogs), *_FILTER_FLAGS], convert, without="read")
 
 
 def takes_filters(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command the filters. It receives them as one dictionary, `filters`."""
-
-    @functools.wraps(command)
-    def with_filters(**flags: Any) -> Any:
-        use_system_allocator()
-        filters = {name: flags.pop(name) for name in _FILTERS}
-        return command(filters=filters, **flags)
-
-    return _with_flags(with_filters, replaced="filters", added={})
+    return rewritten(command, _FILTER_FLAGS, lambda f: {"filters": _pop_filters(f)}, "filters")
 
 
-def _with_flags(command: Callable[..., Any], replaced: str, added: dict[str, Any]) -> Callable:
-    """Shows typer the filters and the `added` flags in place of one of the command's parameters."""
-    for name, (metavar, text) in _FILTERS.items():
-        added[name] = Annotated[str | None, Option(metavar=metavar, help=text)]
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != replaced]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    extra = [inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in added.items()]
-    command.__signature__ = inspect.Signature([*own, *extra])  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in (*own, *extra)}
-    return command
+def _pop_filters(flags: Flags) -> dict[str, str | None]:
+    use_system_allocator()
+    return {name: flags.pop(name) for name in _FILTERS}
 
 
+_FILTER_FLAGS = [
+    flag(name, Annotated[str | None, Option(metavar=metavar, help=text)])
+    for name, (metavar, text) in _FILTERS.items()
+]
 Reader = Callable[..., "Selected"]
 
 

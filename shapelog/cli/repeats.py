@@ -1,6 +1,5 @@
 """What a flag means when it is given more than once."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Annotated, Any, get_args
 from typer.models import OptionInfo
 
 from shapelog._util.errors import ShapeLogError
+from shapelog.cli.rewriting import Flags, rewritten
 
 # How --help shows a comma-separated list: `N,...`, a plural such as `NAMES`, or `GLOB`.
 _LIST_METAVAR = re.compile(r".*,\.\.\.|[A-Z]+S|GLOB")
@@ -19,20 +19,8 @@ _SINGLE_INPUTS = ("logs", "results")  # where keeping only the last would leave 
 
 def with_repeatable_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Makes every list flag add up: the command receives `--models a --models b` as `a,b`."""
-    signature = inspect.signature(command)
-    parameters = {name: _repeatable(p) or p for name, p in signature.parameters.items()}
-    repeatable = [name for name, p in signature.parameters.items() if parameters[name] is not p]
-
-    @functools.wraps(command)
-    def with_joined(**flags: Any) -> Any:
-        for name in repeatable:
-            flags[name] = _joined(name, list(dict.fromkeys(flags[name] or ())))
-        return command(**flags)
-
-    shown = signature.replace(parameters=list(parameters.values()))
-    with_joined.__signature__ = shown  # type: ignore[attr-defined]
-    with_joined.__annotations__ = {name: p.annotation for name, p in parameters.items()}
-    return with_joined
+    lists = list(filter(None, map(_repeatable, inspect.signature(command).parameters.values())))
+    return rewritten(command, lists, lambda flags: {p.name: _joined(p.name, flags) for p in lists})
 
 
 def _repeatable(parameter: inspect.Parameter) -> inspect.Parameter | None:
@@ -51,7 +39,8 @@ def _repeatable(parameter: inspect.Parameter) -> inspect.Parameter | None:
     )
 
 
-def _joined(name: str, values: list[Any]) -> Any:
+def _joined(name: str, flags: Flags) -> Any:
+    values = list(dict.fromkeys(flags[name] or ()))
     if len(values) <= 1:
         return next(iter(values), None)
     if name in _SINGLE_INPUTS:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from shapelog._util.errors import ShapeLogError
-from shapelog._util.globs import split_list
 from shapelog._util.text import plural, printable
 from shapelog.bench.replay.outcomes import Status
 from shapelog.bench.replay.settings import FLAGS, Settings
 from shapelog.bench.replay.stats import RUN_MARGIN
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
+from shapelog.cli.rewriting import Flags, flag, rewritten
 
 if TYPE_CHECKING:
     from shapelog.bench.replay.plan import Replay
@@ -35,30 +34,20 @@ Markdown = Annotated[bool, Option("--markdown", help="Print the tables as Markdo
 def _option(name: str) -> Any:
     """The annotation that makes a field of `Settings` a flag."""
     [kind] = (field.type for field in dataclasses.fields(Settings) if field.name == name)
-    flag = FLAGS[name]
-    option = Option(flag.name, metavar=flag.metavar, help=flag.help, min=flag.least, max=flag.most)
+    own = FLAGS[name]
+    option = Option(own.name, metavar=own.metavar, help=own.help, min=own.least, max=own.most)
     return Annotated[list[str] if name in _LISTS else kind, option]
 
 
 def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command a flag for each setting. It receives `settings` in their place."""
 
-    @functools.wraps(command)
-    def with_settings(**flags: Any) -> Any:
-        for name in _LISTS:
-            given = flags[name] or ()
-            # A file's name may hold a comma.
-            flags[name] = tuple(given if name == "imports" else split_list(",".join(given)))
-        settings = Settings(**{name: flags.pop(name) for name in FLAGS})
-        return command(settings=settings, **flags)
+    def convert(flags: Flags) -> Flags:
+        given = {name: flags.pop(name) for name in FLAGS}
+        return {"settings": Settings(**given | {name: tuple(given[name] or ()) for name in _LISTS})}
 
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    for name in FLAGS:
-        kind, default = inspect.Parameter.KEYWORD_ONLY, getattr(Settings, name)
-        parameters.append(inspect.Parameter(name, kind, default=default, annotation=_option(name)))
-    with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_settings.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_settings
+    added = [flag(name, _option(name), getattr(Settings, name)) for name in FLAGS]
+    return rewritten(command, added, convert, without="settings")
 
 
 @options.reads_logs

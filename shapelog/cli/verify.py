@@ -59,4 +59,4 @@ def verify(
         emit(table(["id", "op", "status"], rows, elastic=["op"]) if rows else [])
         totals = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES)
         emit(f"{plural(len(verdicts), 'signature')} on {device}: {totals}")
-    return int(counts["failed"] > 0)
+    return int(counts["failed"] > 0 or not signatures)

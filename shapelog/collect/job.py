@@ -21,6 +21,8 @@ class Recording:
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a harvest."""
+
     suite: Suite
     request: Request
     dtype: str
@@ -28,6 +30,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Recorded:
+    """A run that gave a log."""
+
     run: Run
     entries: list[Entry]
     notes: tuple[str, ...] = ()

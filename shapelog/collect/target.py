@@ -26,6 +26,8 @@ def with_native_backend(allocator_settings: str) -> str:
 
 @dataclass(frozen=True)
 class Target:
+    """The real or simulated device that a program is to run on."""
+
     device: str  # cuda or cpu
     simulated: bool
     card: str | None = None  # a key of `CARDS`
@@ -76,6 +78,7 @@ class Target:
 
 
 def resolve_target(device: str) -> Target:
+    """From one of `DEVICES`."""
     if device not in DEVICES:
         raise unknown("device", device, DEVICES)
     if device in ("cpu", "sim:cpu"):

@@ -27,6 +27,8 @@ _RATE_NAMES = {
 
 @dataclass(frozen=True)
 class Card:
+    """One model of GPU."""
+
     name: str  # as `torch.cuda.get_device_name` gives it
     sm: int  # the compute capability: 90 is 9.0
     processors: int  # streaming multiprocessors

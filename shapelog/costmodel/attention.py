@@ -30,6 +30,8 @@ _KEY_TILE = 128
 
 
 class Work(NamedTuple):
+    """What the time of some attention calls depends on."""
+
     sequences: Array  # batch × KV heads
     group: Array  # query heads for each KV head
     q_len: Array

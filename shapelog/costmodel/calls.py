@@ -69,6 +69,8 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Calls:
+    """Some rows of a log, read a column at a time."""
+
     rows: pa.Table
     parse: Parser
 

@@ -29,6 +29,8 @@ _ALIGNED_CHANNELS = 8
 
 
 class Work(NamedTuple):
+    """What the time of some convolutions depends on."""
+
     flops: Array
     positions: Array
     in_channels: Array  # of one group

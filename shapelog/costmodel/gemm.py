@@ -25,6 +25,8 @@ _VECTOR_BYTES = 16
 
 
 class Work(NamedTuple):
+    """What the time of some GEMMs depends on."""
+
     batch: Array
     m: Array
     n: Array

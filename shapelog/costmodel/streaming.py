@@ -59,6 +59,8 @@ _LONG_SOFTMAX_THREADS = 1024
 
 
 class Work(NamedTuple):
+    """What the time of some streaming kernels depends on."""
+
     kind: Array  # its place in `KINDS`
     bytes: Array
     elements: Array

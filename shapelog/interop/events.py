@@ -48,6 +48,8 @@ def dtype_of(c_type: str) -> str | None:
 
 @dataclass(slots=True)
 class Event:
+    """A span of a trace on the host, with those inside it."""
+
     name: str
     number: int  # its place in the file
     data: dict[str, Any]

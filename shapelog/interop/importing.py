@@ -45,6 +45,8 @@ _UNDECODABLE = "\ufffd"
 
 
 class UnknownFormat(ShapeLogError):
+    """No reader recognises the file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} is in no format that shapelog imports; give a ShapeLog pickle, an "
@@ -55,6 +57,8 @@ class UnknownFormat(ShapeLogError):
 
 @dataclass(frozen=True)
 class Imported:
+    """How one file's import went. Its fields are the keys of `--json`."""
+
     file: str
     status: str  # ok, skipped or failed
     format: str | None = None
@@ -70,6 +74,7 @@ class Imported:
 
 
 def read_foreign(path: Path) -> tuple[Run, list[Entry]]:
+    """Another tool's file as a run, without storing it."""
     parsed = _read(path)
     return _run_of(parsed, path, None), parsed.entries
 

@@ -43,6 +43,8 @@ class NotExpressible(ShapeLogError):
 
 @dataclass(frozen=True)
 class Parsed:
+    """What a reader found in one file."""
+
     format: str
     entries: list[Entry]
     caveats: tuple[str, ...]  # what this format never holds
@@ -122,6 +124,7 @@ def is_pickle(data: bytes) -> bool:
 
 
 def is_pickle_file(path: Path) -> bool:
+    """Whether the file starts as a pickle does."""
     if path.is_fifo():  # looking would use it up
         return False
     try:

@@ -42,6 +42,8 @@ class _Span:
 
 
 class Timeline:
+    """A Chrome trace's events as a tree, and its kernels."""
+
     def __init__(self, records: Iterable[Any]) -> None:
         self.root = Event("", 0, {}, None)
         self.kernels: list[TracedKernel] = []

@@ -51,6 +51,8 @@ TENSOR_FUNCTION = '''def tensor(
 
 @dataclass(frozen=True)
 class Input:
+    """A tensor of an exported call, and the Python source that makes it."""
+
     name: str
     spec: TensorSpec
     source: str  # the expression that makes it

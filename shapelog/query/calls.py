@@ -16,7 +16,7 @@ from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature
 from shapelog.costmodel.calls import Array
 from shapelog.costmodel.shares import RowTimes, counts_per_step
-from shapelog.store.columns import lists_hold, take_rows
+from shapelog.store.columns import take_rows
 from shapelog.store.derive import parse_call
 
 _ROWS_AT_ONCE = 2048  # that are held as Python objects
@@ -173,11 +173,6 @@ class CallTable(Sequence[CallStats]):
     def are_of_family(self, family: str) -> Array:
         return self.any_row(pc.equal(self.rows["family"], family))
 
-    def shown_rows(self, columns: Sequence[str]) -> pa.Table:
-        """For each signature, the row that it is decoded from."""
-        places = self._rows(preferring=lists_hold(self.rows["caveats"], [Caveat.FAILED]))
-        return take_rows(self.rows.select(columns), places)
-
     def _rows(self, preferring: Array) -> Array:
         """For each signature, the place of its first preferred row, or else of its first."""
         count = self.rows.num_rows
@@ -284,6 +279,7 @@ def _ranks(column: pa.ChunkedArray) -> tuple[int, Array]:
 
 
 def signature_of(path: Path, op: str, args: str, device_of_run: str | None) -> Signature:
+    """A row's signature, marked if it is a CPU call of a run on a GPU."""
     signature = parse_call(path, op, args, None).signature
     if device_of_run == "cuda" and signature.device == "cpu":
         return replace(signature, host_side=True)

@@ -25,6 +25,8 @@ Ranked = tuple[CallStats, float | None]
 
 @dataclass(frozen=True)
 class Ranking:
+    """Signatures in the order of some total."""
+
     calls: CallTable  # the greatest first
     running: Array  # the weight of each, together with those before it
     total: float  # which also counts any that were cut off the end
@@ -55,6 +57,8 @@ def ranked(calls: CallTable, by: str) -> Ranking:
 
 @dataclass(frozen=True)
 class Choice:
+    """The signatures to work on, and notes on what was left out."""
+
     calls: list[CallStats]  # the most important first
     notes: list[str]
 
@@ -66,6 +70,7 @@ def choose(
     cover: float | None = None,
     shard: str | None = None,
 ) -> Choice:
+    """The most important signatures, and of those one shard."""
     chosen, notes = most_important(calls, ops, top, cover)
     return Choice(take_shard(chosen.calls, shard), notes)
 

@@ -46,6 +46,7 @@ def in_wanted_phase(
 
 
 def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:
+    """Prices calls that are no rows of a log."""
     return Workload(to_table(_ANY_RUN, (Entry(call, None, 1) for call in calls)), parse)
 
 

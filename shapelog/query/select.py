@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from shapelog.core.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.costmodel.calls import Array
 from shapelog.costmodel.shares import RowTimes, counts_per_step, row_times
 from shapelog.costmodel.times import Workload
-from shapelog.query.calls import CallStats, CallTable, masks_of
+from shapelog.query.calls import CallTable, masks_of
 from shapelog.query.matching import match_models, wanted_sizes
 from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
@@ -34,14 +34,13 @@ from shapelog.store.places import STATUS_FOLDER
 from shapelog.store.read import copy_notes, files_of, open_log, read_regions, read_rows
 from shapelog.store.schema import SCHEMA
 
-__all__ = ["DETAILS", "CallStats", "Selected", "Selection", "is_id", "select", "selection_of"]
-
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run", "phase"]  # read of every row
 _PROVENANCE = ("versions", "source_digest", "origins")  # read only where they are asked for
 # The columns that neither estimates nor `call_stats` use.
 DETAILS = (*_PROVENANCE, "signature", "module", "kernels", "precision")
-_NULL = "none"  # how a filter names a null
+RUN_FILTERS = ("model", "mode", "suite", "gpu", "run")  # the columns that pick runs by name
+NULL = "none"  # how a filter names a null
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +63,14 @@ class Selection:
 
 @dataclass(frozen=True)
 class Selected:
+    """The rows that passed a `Selection`, and their times."""
+
     path: Path
     rows: pa.Table
     notes: list[str]  # what the user should know about this selection
     card: Card | None = None  # to estimate times on, in place of each run's own
     training_runs: frozenset[str] = frozenset()  # by all their calls, selected or not
+    run_names: Mapping[str, list[str]] | None = None  # all that `RUN_FILTERS` could have named
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -143,6 +145,7 @@ def selection_of(filters: Mapping[str, Any]) -> Selection:
 
 
 def is_id(term: str) -> bool:
+    """Whether a term of OPS is an id, or the start of one."""
     return _ID.fullmatch(term) is not None
 
 
@@ -159,8 +162,9 @@ def select(
     _check_row_count(path)
     columns = [name for name in SCHEMA.names if name not in without]
     sieve, index, notes = _read_named_ops(path, selection, beside, columns)
-    for column, names in _wanted_names(selection, index).items():
-        sieve.keep(is_in(sieve.rows[column].fill_null(_NULL), names))
+    run_names = {column: _distinct(index[column]) for column in RUN_FILTERS}
+    for column, names in wanted_names(selection, {**run_names, "phase": PHASES}).items():
+        sieve.keep(is_in(sieve.rows[column].fill_null(NULL), names))
     for column in ("batch_size", "seq_len", "tp"):
         if (text := getattr(selection, column)) is not None:
             sizes = pa.array(wanted_sizes(column, text), pa.int64())
@@ -175,7 +179,7 @@ def select(
     notes = [*_provenance_notes(sieve.rows), *copy_notes(path), *notes]
     trains = (pc.field("mode") == "train") | (pc.field("phase") == "backward")
     training_runs = _distinct(index.select(["run", "mode", "phase"]).filter(trains)["run"])
-    return Selected(path, sieve.rows, notes, training_runs=frozenset(training_runs))
+    return Selected(path, sieve.rows, notes, None, frozenset(training_runs), run_names)
 
 
 def _check_row_count(path: Path) -> None:
@@ -220,32 +224,21 @@ def _are_named(rows: pa.Table, ops: Iterable[str], ids: Iterable[str]) -> pa.Chu
     return pc.or_(is_in(rows["op"], ops), is_in(rows["id"], ids))
 
 
-def _wanted_names(selection: Selection, index: pa.Table) -> dict[str, list[str]]:
-    """For each column that is filtered by name, the values that pass."""
-    filters = {
-        "model": selection.models,
-        "mode": selection.mode,
-        "phase": selection.phase,
-        "suite": selection.suite,
-        "gpu": selection.gpu,
-        "run": selection.run,
-    }
+def wanted_names(selection: Selection, known: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """For each of these columns that is filtered by name, the `known` values that pass."""
     names = {}
-    for column, wanted in filters.items():
-        if wanted is None:
-            continue
-        known = PHASES if column == "phase" else _distinct(index[column])
-        # A run's name can hold commas, in its list of ops.
-        patterns = [wanted] if column == "run" else split_list(wanted)
-        if column == "model":
-            names[column] = match_models(patterns, known)
-        else:
-            names[column] = match_names(column, patterns, known)
+    for column, values in known.items():
+        wanted = getattr(selection, "models" if column == "model" else column)
+        if wanted is not None and column == "model":
+            names[column] = match_models(split_list(wanted), values)
+        elif wanted is not None:  # a run's name can hold commas, in its list of ops
+            patterns = [wanted] if column == "run" else split_list(wanted)
+            names[column] = match_names(column, patterns, values)
     return names
 
 
 def _distinct(column: pa.ChunkedArray) -> list[str]:
-    return sorted(pc.unique(column.fill_null(_NULL)).to_pylist())
+    return sorted(pc.unique(column.fill_null(NULL)).to_pylist())
 
 
 def _have_input_dtype(rows: pa.Table, wanted: str) -> pa.Array:
@@ -304,6 +297,6 @@ def _mixed_model(runs: list[dict[str, Any]], key: str) -> tuple[str, Collection[
     """A model whose runs differ in `key`, with the values that they have."""
     variants = defaultdict(set)
     for run in runs:
-        variants[run["model"]].add(run[key] or _NULL)
+        variants[run["model"]].add(run[key] or NULL)
     mixed = [model for model, found in variants.items() if len(found) > 1]
     return (max(mixed), variants[max(mixed)]) if mixed else None

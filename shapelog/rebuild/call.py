@@ -32,6 +32,8 @@ class InvalidInputs(ShapeLogError):
 
 @dataclass(frozen=True)
 class Call:
+    """An op with real arguments, by their names in its schema."""
+
     op: internals.Op
     arguments: dict[str, Any]
 

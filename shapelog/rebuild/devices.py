@@ -12,6 +12,7 @@ _ANY_DEVICE = (
 
 
 def lacks_kernel(op: internals.Op, device: str) -> bool:
+    """Whether the op cannot run on this type of device at all."""
     if isinstance(op, internals.PythonOp):
         return not op.runs_on(device)
     keys = (device.upper(), f"Sparse{device.upper()}", *_ANY_DEVICE)

@@ -33,6 +33,7 @@ class CannotRebuild(ShapeLogError):
 
 
 def find_op(name: str) -> OpOverload | None:
+    """The overload of this name, if this process has it."""
     match = _NAME.fullmatch(RENAMED.get(name, name))
     if match is None:
         return None
@@ -61,6 +62,7 @@ def _ops_by_packet() -> dict[str, list[str]]:
 
 
 def resolve_op(name: str) -> OpOverload:
+    """The overload of this name. Raises `CannotRebuild` if it is absent or could do harm."""
     namespace, _, rest = name.partition(".")
     if namespace == "higher_order":
         raise CannotRebuild(f"{name} takes functions, which a log does not hold")
@@ -87,4 +89,5 @@ def resolve_symbol(symbol: Symbol) -> Any:
 
 
 def resolve_dtype(short: str) -> torch.dtype:
+    """`bf16` gives `torch.bfloat16`."""
     return resolve_symbol(Symbol("dtype", DTYPES[short].torch_name if short in DTYPES else short))

@@ -22,6 +22,7 @@ from shapelog.report.results import (
 
 
 def comparison_records(comparison: Comparison) -> list[dict[str, Any]]:
+    """What `compare --json` prints."""
     sides = [
         *comparison.pairs,
         *((old, None) for old in comparison.only_old),
@@ -73,6 +74,7 @@ def _compared(old: Result, new: Result, with_impl: bool) -> dict[str, Any]:
 
 
 def comparison_table(comparison: Comparison, markdown: bool = False) -> list[str]:
+    """What `compare` prints."""
     pairs = comparison.pairs
     with_impl = len({new.impl for _, new in pairs}) > 1
     rows = [_compared(old, new, with_impl) for old, new in pairs]

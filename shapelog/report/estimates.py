@@ -18,6 +18,7 @@ _NUMBERS = ("batch", "length", "TP", "time", "interval", "GiB", "reserved", "gai
 
 
 def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
+    """A row for each run and card, with its split by family below it."""
     cells = list(map(_estimate_cells, estimates))
     settings = ("mode", "dtype", "batch", "length", "TP", "card")
     alike = [name for name in settings if len({row[name] for row in cells}) == 1]
@@ -81,6 +82,7 @@ def diff_lines(changes: Sequence[Change]) -> list[Change]:
 
 
 def diff_table(lines: Sequence[Change]) -> list[str]:
+    """A row for each of `diff_lines`."""
     headers = ["id", "change", "op", "inputs", "calls", "time"]
     return table(headers, map(_diff_cells, lines), ["calls", "time"], elastic=["op", "inputs"])
 
@@ -121,6 +123,7 @@ def _signed(us: float) -> str:
 
 
 def diff_summary(comparison: LogDiff) -> list[str]:
+    """How many calls changed, and by how much time."""
     lines = diff_lines(comparison.changes)
     if not lines:
         if comparison.is_same:

@@ -62,6 +62,7 @@ def _exact_products(counts: pa.ChunkedArray, costs: pa.ChunkedArray) -> pa.Chunk
 
 
 def op_table(records: Sequence[dict[str, Any]], selected: Selected) -> list[str]:
+    """What `show` prints without OPS."""
     headers = ["op", "time", "calls", "FLOPs", "bytes", "signatures", "models"]
     rows = [
         [
@@ -103,6 +104,7 @@ def intensity(stats: CallStats) -> float | None:
 def signature_record(
     stats: CallStats, share: float | None, unpriced: Collection[str]
 ) -> dict[str, Any]:
+    """One object of `show OPS --json`."""
     record = {**stats.facts(), "cumulative_share": share, "intensity": intensity(stats)}
     for name in ("estimated_us", "measured_us", "card", "time_share"):
         record[name] = getattr(stats, name)
@@ -234,6 +236,7 @@ def _cost_cells(
 
 
 def signature_details(stats: CallStats, selected: Selected) -> list[str]:
+    """What `show ID` prints."""
     signature = stats.signature
     rows = selected.rows_of(signature)
     sizes = {name: size for name, size in stats.costs.sizes.items() if size is not None}

@@ -11,6 +11,8 @@ _PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 
 
 def usage_table(records: Sequence[dict[str, Any]]) -> list[str]:
+    """What `profile` prints."""
+
     def cells(record: dict[str, Any]) -> dict[str, Any]:
         row = {"id": record["id"][:SHORT_ID]} if "id" in record else {}
         row |= {
@@ -36,6 +38,7 @@ def usage_table(records: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def graph_table(graphs: Sequence[CompiledGraph]) -> list[str]:
+    """What `profile --compile` prints."""
     headers = ["compile id", "phase", "function", "total", "inductor", "codegen"]
     rows = [
         [

@@ -26,6 +26,7 @@ def region_keys(saving: Saving) -> dict[str, Any]:
 
 
 def region_table(savings: Sequence[Saving], selected: Selected) -> list[str]:
+    """A row for each region, with what fusing it would save."""
     cells = [_cells(saving) for saving in savings]
     alike = {
         name: cells[0][name]

@@ -12,6 +12,7 @@ _LEFT_OUT = ("fail_slower", "min_coverage", "min_effect", "instructions")
 
 
 def rerun_command(key: str, replay: Replay, logs: Path) -> str:
+    """The command line that replays one signature in the same way."""
     words = ["shapelog", "replay", key]
     for impl in replay.impls:
         words += ["--impl", impl.name]

@@ -26,6 +26,7 @@ _OUTPUT_LINES = 20  # from the end of what a failed kernel printed
 
 
 def records(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """What `replay --json` prints."""
     fill_shares(results)
     names = [column.name for column in COLUMNS if column.name not in RAW_FIELDS]
     return [{name: getattr(result, name) for name in names} for result in results]
@@ -155,6 +156,7 @@ def _checked(result: Result, with_op: bool) -> dict[str, Any]:
 def replay_table(
     results: Sequence[Result], markdown: bool = False, check_only: bool = False
 ) -> list[str]:
+    """A row for each signature and implementation."""
     fill_shares(results)
     groups = [g for g in by_signature(results) if any(r.status != Status.SKIPPED for r in g)]
     shown = [result for group in groups for result in group]

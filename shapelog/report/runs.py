@@ -16,6 +16,7 @@ _OPTIONAL = ("length", "TP", "card")  # left out where no run has one
 
 
 def status_table(statuses: Sequence[RunStatus]) -> list[str]:
+    """A row for each run."""
     cells = [_cells(status) for status in statuses]
     headers = [
         header
@@ -54,6 +55,7 @@ def _remarks(status: RunStatus) -> str:
 
 
 def status_summary(statuses: Sequence[RunStatus]) -> list[str]:
+    """How many runs ended in each way."""
     outcomes = Counter(status.status for status in statuses)
     done = [status for status in statuses if status.status == "ok"]
     precisions = Counter(status.precision or "no floats" for status in done)

@@ -27,6 +27,7 @@ _CALLS_REMEMBERED = 1 << 16
 
 
 def parse_call(path: Path, op: str, args: str, user_costs: str | None) -> Costs:
+    """A row's call and costs. `path` is named if the row is damaged."""
     try:
         return Costs(Signature.parse(op, args), parse_user_costs(user_costs))
     except ValueError as error:

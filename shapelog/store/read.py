@@ -9,11 +9,9 @@ import pyarrow.compute as pc
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.store.copies import repeats
-from shapelog.store.log_file import RowKind, open_log, read_file
+from shapelog.store.log_file import RowKind, read_file
 from shapelog.store.places import log_files
 from shapelog.store.schema import SCHEMA
-
-__all__ = ["copy_notes", "files_of", "open_log", "read_regions", "read_rows"]
 
 _MOST_NOTES = 3
 

@@ -17,6 +17,8 @@ _FORMAT = 3
 
 @dataclass(frozen=True, kw_only=True)
 class RunStatus:
+    """How one run went. Its fields are the keys of `status --json`."""
+
     model: str
     mode: str | None
     status: str  # ok, skipped or failed

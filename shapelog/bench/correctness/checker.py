@@ -56,12 +56,16 @@ class Calling(NamedTuple):
 
 @dataclass(frozen=True)
 class Check:
+    """One set of values on which kernels are compared."""
+
     kind: InputKind
     calling: Calling
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """The trusted implementation."""
+
     observe: Callable[[Calling], list[Outcome]]  # on the arena's tensors
     evaluate: Callable[[Call], Any]  # on any others
     is_torchs: bool

@@ -23,6 +23,8 @@ _MEAN_TO_RMS = math.sqrt(math.pi / 2)  # for normal values; squares could overfl
 
 
 class Excess(NamedTuple):
+    """A part of a result that is too far off."""
+
     times: float  # how many times what is allowed
     part: str
 

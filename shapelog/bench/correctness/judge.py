@@ -52,6 +52,8 @@ class Evidence:
 
 @dataclass
 class Judge:
+    """Decides whether results are right, on one set of values."""
+
     signature: Signature
     values: Call  # the inputs, as they were made
     expected: list[Values]  # the baseline's results, for each of its calls

@@ -24,6 +24,8 @@ _MAY_RETURN_ITS_INPUT = OpSet("_to_copy")  # a copy between devices, replayed on
 
 
 class Outcome(NamedTuple):
+    """All that one call of a kernel did."""
+
     values: Values  # copies of its outputs, and of the inputs that it changed
     fault: str | None = None  # what it did that no kernel may, whatever the values
 

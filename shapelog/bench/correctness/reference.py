@@ -37,6 +37,8 @@ Evaluate = Callable[[Call], Any]
 
 
 class Reference:
+    """A call's results in a wider dtype, and how far roundings move them."""
+
     def __init__(
         self, signature: Signature, values: Call, baseline: Evaluate, baseline_is_torchs: bool
     ) -> None:

@@ -27,6 +27,8 @@ _AROUND_ONE = OpSet(
 
 @dataclass(frozen=True)
 class Tolerance:
+    """How far off one result may be."""
+
     relative: float  # the root-mean-square error, as a share of the result's local scale
     floor: float  # the least scale
     stored: float  # for an update in place: the error of storing it, as a share of the value

@@ -8,6 +8,8 @@ from shapelog.core.signature import Signature
 
 @dataclass(frozen=True, kw_only=True)
 class ProfilePlan:
+    """What is to be profiled, and for how many steps."""
+
     device: str
     steps: int
     warmup: int
@@ -29,6 +31,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class CompiledGraph:
+    """torch's metrics of one compiled graph."""
+
     compile_id: str | None  # which a forward graph shares with its backward one
     phase: str
     function: str | None
@@ -41,6 +45,8 @@ class CompiledGraph:
 
 @dataclass
 class Findings:
+    """What a profile's worker sends back."""
+
     batch_size: int | None
     step_us: list[float] = field(default_factory=list)  # with the profiler off
     usages: list[Usage] = field(default_factory=list)

@@ -64,6 +64,7 @@ class Saved:
 
 
 def to_table(results: Sequence[Result]) -> pa.Table:
+    """The results as the columns of a results file."""
     fill_shares(results)
     table = pa.Table.from_pylist(list(map(vars, results)), SCHEMA)
     return table.replace_schema_metadata(pandas_metadata(SCHEMA))

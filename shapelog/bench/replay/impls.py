@@ -30,6 +30,8 @@ _CPP_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*")
 
 @dataclass(frozen=True, kw_only=True)
 class ImplTraits:
+    """How a replay treats one kind of implementation."""
+
     is_recorded_op: bool = False  # so it has nothing to compile or tune, and shows the call's cost
     is_users: bool = False  # the user's code, which may serve calls that torch cannot run here
     compiles: bool = False  # its first call is a compile, whose time is reported
@@ -49,6 +51,8 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Impl:
+    """One implementation, named but not yet loaded."""
+
     name: str  # as the user wrote it
     kind: str  # a key of KINDS
     target: Any = ""  # a backend, SOURCE:FUNCTION, a callable, or a pickled callable
@@ -68,6 +72,7 @@ ATEN = Impl("aten", "aten")
 
 
 def parse_impl(text: str) -> Impl:
+    """From one of `FORMS`."""
     if text in ("aten", "compile"):
         return Impl(text, text)
     prefix, _, rest = text.partition(":")

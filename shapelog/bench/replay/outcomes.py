@@ -11,6 +11,8 @@ CHECK_FAILED = "the check could not be made"  # through a fault of ours, so noth
 
 
 class Status(StrEnum):
+    """How one implementation fared on one call."""
+
     OK = "ok"
     SKIPPED = "skipped"
     FAILED = "failed"
@@ -80,6 +82,8 @@ class Judgement:
 
 @dataclass
 class Measurement:
+    """All that a trial found out about one implementation."""
+
     status: Status = Status.OK
     reason: str | None = None
     checked: Checked = Checked.NONE

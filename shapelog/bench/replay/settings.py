@@ -30,6 +30,8 @@ def _switch(name: str, text: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The settings of a replay, checked as they are made."""
+
     device: str = _flag("auto", "--device", "Run the calls on cuda, cpu or auto.", "D")
     dtype: str | None = _flag(None, "--dtype", "Use this dtype in place of the logged one.", "T")
     check_only: bool = _flag(False, "--check-only", "Check the results, and time nothing.")

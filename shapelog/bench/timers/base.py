@@ -53,6 +53,8 @@ class Obstacle:
 
 
 class CannotTime(Exception):
+    """A timer cannot serve this kernel. Its message completes a sentence about the kernel."""
+
     def __init__(self, reason: str, spoils_process: bool = False) -> None:
         super().__init__(reason)
         self.obstacle = Obstacle(reason, spoils_process)

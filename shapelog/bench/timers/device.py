@@ -21,6 +21,8 @@ class KernelRecord:
 
 @dataclass(frozen=True)
 class Clocks:
+    """A GPU's clocks at one moment."""
+
     sm_mhz: int
     memory_mhz: int
     throttle_reasons: tuple[str, ...] = ()

@@ -6,6 +6,8 @@ from shapelog.bench.timers.gpu import GpuTimer, Reading
 
 
 class EventTimer(GpuTimer):
+    """A pair of CUDA events around each call."""
+
     method = "CUDA events"
 
     def block(self) -> Reading:

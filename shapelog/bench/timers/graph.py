@@ -13,6 +13,8 @@ _EMPTY_EVENTS_SECONDS = 20e-6  # well above what a pair of events reads with not
 
 
 class GraphTimer(GpuTimer):
+    """One pair of events around a graph of calls."""
+
     method = "CUDA graph"
 
     def __init__(self, subject: Subject, survey: Survey, gpu: Gpu) -> None:

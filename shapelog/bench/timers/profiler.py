@@ -8,6 +8,8 @@ from shapelog.bench.timers.tracing import busy_seconds
 
 
 class ProfilerTimer(GpuTimer):
+    """The kernels' own durations, from CUPTI."""
+
     method = "CUPTI kernel durations"
 
     def __init__(self, subject: Subject, survey: Survey, gpu: Gpu) -> None:

@@ -54,6 +54,8 @@ def _block(subject: Subject, calls: int) -> float:
 
 
 class WallTimer:
+    """The host's clock, around a block of calls."""
+
     def __init__(self, subject: Subject, calls: int | None, call_seconds: float) -> None:
         """`calls` make a block. `call_seconds` is about what one takes, or 0 if that is unknown."""
         self._subject, self._calls, self._call_seconds = subject, calls, call_seconds

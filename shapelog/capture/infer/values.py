@@ -22,6 +22,7 @@ _DECIDED_BY = {
 
 @functools.cache
 def reads_values(op: Any) -> bool:
+    """Whether the op's result has a shape or a number that only its inputs' values give."""
     tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
     ruled = op in (aten.index.Tensor, aten._ctc_loss.default)
     return op in _DECIDED_BY or (any(tag in op.tags for tag in tags) and not ruled)

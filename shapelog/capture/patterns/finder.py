@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from shapelog._torch import internals
-from shapelog._torch.autograd import after_backward_pass
+from shapelog._torch.internals import after_backward_pass
 from shapelog.capture.patterns import cross_entropy, glu, linear_cross_entropy, rms_norm, rope
 from shapelog.capture.patterns.graph import TracedCall
 from shapelog.capture.patterns.match import Computation, Incomplete, PatternRule
@@ -45,6 +45,8 @@ class _Occurrence:
 
 
 class PatternFinder:
+    """Finds the regions that are fused patterns, by the flow of data between calls."""
+
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
         self._tracer = Tracer()

@@ -43,6 +43,8 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class TracedCall:
+    """A recent call, between the nodes that it read and wrote."""
+
     function: str  # a key of `STEP_FUNCTIONS`
     args: tuple[Any, ...]  # with nodes for tensors
     kwargs: dict[str, Any]

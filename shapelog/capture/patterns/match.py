@@ -17,6 +17,8 @@ _MOST_STEPS = 64
 
 @dataclass(frozen=True)
 class Match:
+    """One occurrence of a pattern, by its arguments and its output."""
+
     output: Node
     arguments: Mapping[str, Any]  # of a fused function, in order: nodes and constants
     keywords: Mapping[str, Any] = field(default_factory=dict)  # those that are not its defaults
@@ -26,6 +28,8 @@ class Match:
 
 @dataclass(frozen=True)
 class PatternRule:
+    """How to recognise one fused pattern."""
+
     op: str
     anchors: tuple[str, ...]  # every occurrence calls one of these functions once
     match: Callable[[TracedCall], Match | None]  # given that call

@@ -61,6 +61,7 @@ def describe(value: Any, on_tensor: Callable[[torch.Tensor], Value] = tensor_spe
 
 
 def default_value(parameter: Parameter) -> Value:
+    """An argument's default, as a signature holds it."""
     if type(parameter.default) is int:  # a schema gives its enum defaults as numbers
         return enum_symbol(parameter.type, parameter.default) or parameter.default
     return describe(parameter.default)

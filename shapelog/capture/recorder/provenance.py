@@ -13,6 +13,7 @@ _MODEL_LIBRARIES = ("transformers", "torchvision", "timm", "diffusers")
 
 
 def versions() -> dict[str, str]:
+    """Those of torch, shapelog and the model libraries that this process has imported."""
     found = {"torch": str(torch.__version__), "shapelog": __version__}
     for name in _MODEL_LIBRARIES:
         # A module that is still being imported may not have its version yet.

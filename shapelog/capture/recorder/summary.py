@@ -12,6 +12,8 @@ _SAMPLE = 1 << 20  # elements; the range is exact, the rest is judged from a sam
 
 
 class Peek(Protocol):
+    """How the recorder reads a tensor, on a real or a simulated device."""
+
     def __call__(self, tensor: torch.Tensor, plausible: bool = False) -> torch.Tensor | None:
         """Its values, if they can be had. With `plausible`, a simulator's guess will do."""
 

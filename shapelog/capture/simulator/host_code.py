@@ -54,6 +54,7 @@ def planning() -> Iterator[None]:
 
 
 def call(op: Any, arguments: dict[str, Any]) -> Any:
+    """Runs an op's host code, which allocates its results and leaves them unwritten."""
     for tensor in leaves(Tensor, arguments):
         if tensor.is_cpu:
             contents.settle(tensor)

@@ -14,6 +14,8 @@ _HUGE = 1 << 30  # bytes; from here on, `malloc` may refuse for want of memory t
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """A tensor without its memory."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype

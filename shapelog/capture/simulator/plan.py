@@ -29,6 +29,8 @@ HOST_RESULTS = {
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """What the simulator does for each call of one signature."""
+
     results: tuple  # for each: the name of the argument handed back, or its `Layout`s or value
     written: tuple[str, ...]
     resized: dict[str, tuple[int, ...]]  # `out=` arguments that need another shape
@@ -42,6 +44,8 @@ class Plan:
 
 @dataclass(frozen=True, slots=True)
 class Returned:
+    """A result that is one of the call's own arguments."""
+
     name: str
 
 

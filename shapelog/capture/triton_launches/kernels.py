@@ -13,6 +13,7 @@ _PRODUCT = re.compile(r"^(async_)?dot(_scaled|_fma)?$|(^|_)(w?mma|mfma)($|_)")
 
 
 def is_interpreted(kernel: Any) -> bool:
+    """Whether Triton's interpreter runs it, in place of a GPU."""
     return type(kernel).__name__ == "InterpretedFunction"
 
 

@@ -24,6 +24,8 @@ _watchers = 0
 
 @dataclass(frozen=True)
 class Launch:
+    """One launch of a Triton kernel, as a dispatch mode sees it."""
+
     op: str  # triton.KERNEL_NAME
     arguments: dict[str, Any]  # by the kernel's parameters, constants included
     grid: tuple[int, ...]

@@ -76,6 +76,7 @@ def libraries(jobs: Sequence[Job]) -> list[str]:
 
 
 def worker_environment(jobs: Sequence[Job]) -> dict[str, str]:
+    """The variables that keep a harvest offline, unless a job may download."""
     environment = {"TOKENIZERS_PARALLELISM": "false"}
     if not any(job.request.download or job.request.model.startswith("hf:") for job in jobs):
         environment["HF_HUB_OFFLINE"] = "1"

@@ -33,6 +33,8 @@ class Window:
 
 @dataclass(frozen=True, kw_only=True)
 class Script:
+    """A user's script, and which part of it to record."""
+
     target: str  # a path as it was typed, or a module
     is_module: bool
     arguments: tuple[str, ...]
@@ -57,6 +59,7 @@ class Script:
 
 
 def parse_script(command: list[str], window: Window, world_size: int | None) -> Script:
+    """From the words after `--`."""
     _refuse_launcher(command)
     is_module = command[0] == "-m"
     if is_module and len(command) < 2:

@@ -12,6 +12,8 @@ from shapelog.core.run import Entry, without_meta
 
 @dataclass(frozen=True)
 class ScriptEnding:
+    """The calls that are to be stored, and what went wrong if anything did."""
+
     entries: list[Entry]
     failure: Failure | None
     is_partial: bool

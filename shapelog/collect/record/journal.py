@@ -20,6 +20,8 @@ _CHUNK_BYTES = 1 << 16  # a multiple of every system's page size
 
 @dataclass
 class Facts:
+    """What a journal says of the run as a whole."""
+
     versions: dict[str, str] = field(default_factory=dict)
     caveats: set[str] = field(default_factory=set)
     calls_seen: bool = False  # whether anything ran, also outside --ops
@@ -30,18 +32,24 @@ class Facts:
 
 @dataclass(frozen=True)
 class JournalRow:
+    """One row of a journal, as the worker left it."""
+
     entry: Entry  # which counts the calls that returned
     running: bool  # whether a call was under way when the worker ended
 
 
 @dataclass(frozen=True)
 class Journal:
+    """All that a script's worker wrote down."""
+
     rows: list[JournalRow]
     steps_done: int
     facts: Facts
 
 
 class JournalWriter:
+    """The worker's end of a journal."""
+
     def __init__(self, folder: Path) -> None:
         self._records = (folder / "records").open("ab", buffering=0)
         self._counters = (folder / "counters").open("a+b")

@@ -35,6 +35,8 @@ _GPUS_PER_NODE = 8
 
 @dataclass(frozen=True)
 class ScriptResult:
+    """How a recording went."""
+
     status: RunStatus
     failed_call: Signature | None
     stopped_by: signal.Signals | None
@@ -43,6 +45,7 @@ class ScriptResult:
 def record_script(
     script: Script, name: str | None, target: Target, settings: CollectSettings
 ) -> ScriptResult:
+    """Runs a script under the recorder, and stores its log however it ends."""
     prepare_logs_folder(settings.folder)
     if target.simulated and not script.world_size and os.environ.get("WORLD_SIZE", "").isdecimal():
         script = replace(script, world_size=int(os.environ["WORLD_SIZE"]))

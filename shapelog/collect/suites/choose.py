@@ -13,6 +13,7 @@ SUITES = ("auto", "torchbench", "builtin", "llm")
 
 
 def find_suite(name: str, checkout: Path | None = None, detectron2: Path | None = None) -> Suite:
+    """The suite of this name. `auto` is torchbench if there is a checkout of it."""
     if name not in SUITES:
         raise unknown("suite", name, SUITES)
     if name == "llm":

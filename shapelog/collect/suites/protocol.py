@@ -42,6 +42,8 @@ class ModelStep:
 
 
 class Suite(Protocol):
+    """A collection of models that `harvest` can build."""
+
     name: str
 
     def models(self) -> list[str]:

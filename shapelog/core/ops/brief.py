@@ -28,6 +28,7 @@ def size_cells(signature: Signature) -> dict[str, Any]:
 
 
 def main_dtype(signature: Signature) -> str:
+    """The dtype by which a call is known."""
     tensors = (*signature.input_tensors, *signature.output_tensors)
     candidates = [tensor for tensor in tensors if tensor.is_floating] or tensors
     return candidates[0].dtype if candidates else ""
@@ -46,5 +47,6 @@ def brief(signature: Signature) -> str:
 
 
 def some_models(models: list[str], most: int = 1) -> str:
+    """The first of these models, and how many others there are."""
     text = ", ".join(models[:most])
     return f"{text} +{len(models) - most}" if len(models) > most else text

@@ -73,4 +73,5 @@ def family_record(op: str) -> Family:
 
 
 def family_of(op: str) -> str:
+    """The name of an overload's family, such as `gemm`."""
     return family_record(op).name

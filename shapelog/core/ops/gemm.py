@@ -13,6 +13,7 @@ _PACKED_WEIGHT = OpSet("_weight_int?pack_mm*")
 
 
 def operands(signature: Signature) -> tuple[TensorSpec, TensorSpec]:
+    """The two matrices that a GEMM multiplies."""
     return _operands(Arguments(signature))
 
 

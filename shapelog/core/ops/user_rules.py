@@ -67,6 +67,7 @@ def cost_rule(*ops: Any) -> Callable[[Rule], Rule]:
 
 
 def has_user_rule(op: str) -> bool:
+    """Whether a `cost_rule` of this process covers the op."""
     return any(rule.matches(op) for rule in _RULES)
 
 

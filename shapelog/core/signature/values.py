@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 
 class DType(NamedTuple):
+    """A dtype's name in torch, and the bytes of one element."""
+
     torch_name: str
     itemsize: int
 
@@ -46,6 +48,7 @@ def short_dtype(torch_name: str) -> str:
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that torch gives a new tensor of this shape."""
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -112,6 +115,8 @@ class Mask:
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
+    """All that a log holds of one tensor."""
+
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] | None  # None for layouts that have none
@@ -222,6 +227,7 @@ Value: TypeAlias = (
 
 
 def tensors_in(value: Value) -> Iterator[TensorSpec]:
+    """The tensors in an argument, however deeply its lists nest."""
     if isinstance(value, TensorSpec):
         yield value
     elif isinstance(value, tuple):

@@ -12,6 +12,8 @@ _PREFIX = "layer-"
 
 @dataclass(frozen=True)
 class Layer:
+    """The upper layer of one overlay, which holds what was written to it."""
+
     home: Path
 
     @classmethod

@@ -60,6 +60,7 @@ def imported_files() -> list[str]:
 
 
 def import_all(folders: Sequence[str], names: Sequence[str]) -> None:
+    """Imports the user's modules and files, looking in `folders` too."""
     sys.path += [folder for folder in folders if folder not in sys.path]
     for name in names:
         import_user_module(name)

@@ -14,6 +14,8 @@ STATUSES = ("ran", "shape-only", "skipped", "failed")
 
 @dataclass(frozen=True)
 class Verification:
+    """How one signature fared. Its fields are the keys of `--json`."""
+
     id: str
     op: str
     status: str
@@ -23,6 +25,8 @@ class Verification:
 
 @dataclass(frozen=True, kw_only=True)
 class Bounds:
+    """Beyond these, a call is checked by its shapes alone."""
+
     max_bytes: float
     max_flops: float
     timeout: float
@@ -46,6 +50,7 @@ def verify(
     imports: Sequence[str] = (),
     jobs: int | None = None,
 ) -> Iterator[Verification]:
+    """Runs each signature in a worker, and yields the outcomes as they come."""
     workers = jobs or (default_jobs() if device == "cpu" else 1)
     threads = {"OMP_NUM_THREADS": "1"} if workers > 1 else {}
     server = Server(

@@ -67,6 +67,8 @@ class CudaGraph:
 
 
 class CudaDevice:
+    """The real form of the timers' `Device`."""
+
     def __init__(self) -> None:
         self._properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         self.l2_bytes: int = self._properties.L2_cache_size or _UNKNOWN_L2_BYTES

@@ -45,6 +45,8 @@ _built_here: set[str] = set()
 
 @dataclass(frozen=True)
 class Extension:
+    """A C++ or CUDA function that has been built and loaded."""
+
     function: Callable[..., Any]
     arity: int
     files: list[str]  # all that the compiler read

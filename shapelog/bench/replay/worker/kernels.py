@@ -82,6 +82,8 @@ class Implementation(abc.ABC):
 
 
 class RecordedOp(Implementation):
+    """`aten`: the call as the model made it."""
+
     def _bind(self, call: Call, device: str) -> Kernel:
         if needs_translation(call.op, device):
             label = f"through scaled_dot_product_attention on {device}"
@@ -96,6 +98,8 @@ class RecordedOp(Implementation):
 
 
 class CompiledOp(RecordedOp):
+    """`compile`: the same, under `torch.compile`."""
+
     def __init__(self, impl: Impl) -> None:
         super().__init__(impl)
         self.forget()  # imports the compiler, outside the budget
@@ -126,6 +130,8 @@ class CompiledOp(RecordedOp):
 
 
 class AttentionBackend(Implementation):
+    """`sdpa:BACKEND`: one of torch's attention kernels."""
+
     def _bind(self, call: Call, device: str) -> Kernel:
         attention = Attention(call, self.in_training)
         return Kernel.of(attention.passes(), attention.on_backend(self.target))
@@ -166,6 +172,8 @@ class UserFunction(Implementation):
 
 
 class UserAttention(UserFunction):
+    """A function that is called as `scaled_dot_product_attention` is."""
+
     def _bind(self, call: Call, device: str) -> Kernel:
         attention = Attention(call, self.in_training)
         self._keywords = {name for name in attention.options if not attention.is_default(name)}

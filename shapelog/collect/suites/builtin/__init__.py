@@ -20,6 +20,8 @@ def _lookup(name: str) -> Model:
 
 @dataclass
 class Builtin:
+    """The suite that needs no checkout and no download."""
+
     folder: Path  # what a relative `hf:` folder is relative to
     name: str = "builtin"
 

@@ -9,6 +9,8 @@ import torch
 
 @dataclass
 class Stepper:
+    """Runs a model's training or inference step."""
+
     model: torch.nn.Module
     args: list[Any]
     kwargs: dict[str, Any]

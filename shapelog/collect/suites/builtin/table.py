@@ -8,6 +8,8 @@ from shapelog.collect.suites.hub_configs import HUB_CONFIGS
 
 @dataclass(frozen=True)
 class Model:
+    """One row of the built-in suite."""
+
     library: str
     source: str  # the library's name for it; for transformers, the model's class
     batch_sizes: tuple[int | None, int]  # in train and eval; None where it does not train

@@ -9,6 +9,8 @@ from shapelog.collect.suites.protocol import ModelStep, Request
 
 @dataclass
 class Llm:
+    """The suite of large language models, at their published sizes."""
+
     name: str = "llm"
 
     def models(self) -> list[str]:

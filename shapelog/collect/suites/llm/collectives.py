@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shapelog._torch import llm as private
-from shapelog._torch.fake_group import join_fake_group
+from shapelog._torch.distributed import join_fake_group
 
 _Exchange = Callable[[Tensor], Tensor]
 

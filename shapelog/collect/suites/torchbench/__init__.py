@@ -57,6 +57,8 @@ def find_detectron2(given: Path | None = None) -> Path | None:
 
 @dataclass
 class Torchbench:
+    """The models of a checkout of pytorch/benchmark."""
+
     checkout: Path
     detectron2: Path | None = field(default_factory=find_detectron2)
     name: str = "torchbench"

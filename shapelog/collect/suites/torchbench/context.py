@@ -8,6 +8,8 @@ from shapelog.collect.suites.protocol import Request
 
 @dataclass(kw_only=True)
 class Context:
+    """What the stand-ins for one torchbench model need to know of its run."""
+
     request: Request
     device: str
     package: Path  # `torchbenchmark`, in the mirror

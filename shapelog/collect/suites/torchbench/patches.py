@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from shapelog._torch.fake_group import join_fake_group
+from shapelog._torch.distributed import join_fake_group
 from shapelog.collect.suites.torchbench import inputs
 from shapelog.collect.suites.torchbench.context import Context
 from shapelog.collect.suites.torchbench.datasets import AISHELL_LONGEST_TEXT

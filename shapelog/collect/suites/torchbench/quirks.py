@@ -26,6 +26,8 @@ def _nothing(*_: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Quirks:
+    """What one torchbench model needs beyond the usual stand-ins."""
+
     files: tuple[File, ...] = ()
     batch_size: int = 16  # to make the files for, if none is asked
     before_import: Callable[[Context], None] = _nothing
