@@ -39,7 +39,8 @@ from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.totals import by_signature, regressions
 from shapelog.process.workers import Server, Worker
 from shapelog.process.workers.imports import user_imports
-from shapelog.query.select import CallStats, Selection, select
+from shapelog.query.calls import CallStats
+from shapelog.query.select import Selection, select
 
 FAIL_SLOWER = 5
 COMPARE_MIN_EFFECT = 10  # the default of `shapelog compare`

@@ -13,7 +13,8 @@ from scripts.common import shapelog
 from shapelog.capture.simulator import runtime
 from shapelog.core.cards import CARDS, card_named
 from shapelog.process.workers.gpus import visible_gpus
-from shapelog.query.select import CallStats, Selection, select
+from shapelog.query.calls import CallStats
+from shapelog.query.select import Selection, select
 from shapelog.store.places import locate
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,8 +9,9 @@ from shapelog.core.cards import CARDS, card_named
 from shapelog.core.ops import family_of
 from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature, TensorSpec
+from shapelog.query.calls import CallStats
 from shapelog.query.regions import workload_of_calls
-from shapelog.query.select import CallStats, Selected
+from shapelog.query.select import Selected
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -214,7 +214,7 @@ def status(
     statuses = read_statuses(folder)
     if not statuses:
         raise ShapeLogError(f"{folder} holds no run statuses; name a harvest's folder with --logs")
-    sizes = {"batch_size": batch_size, "seq_len": seq_len, "tp": tp}
+    sizes: dict[str, Any] = {"batch_size": batch_size, "seq_len": seq_len, "tp": tp}
     statuses = filter_statuses(statuses, Selection(models=models, gpu=gpu, suite=suite, **sizes))
     if not statuses:
         note("no run matches these filters; `shapelog status` without them lists every run")

@@ -44,7 +44,8 @@ def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
     def convert(flags: Flags) -> Flags:
         given = {name: flags.pop(name) for name in FLAGS}
-        return {"settings": Settings(**given | {name: tuple(given[name] or ()) for name in _LISTS})}
+        given |= {name: tuple(given[name] or ()) for name in _LISTS}
+        return {"settings": Settings(**given)}
 
     added = [flag(name, _option(name), getattr(Settings, name)) for name in FLAGS]
     return rewritten(command, added, convert, without="settings")

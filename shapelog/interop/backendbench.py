@@ -15,7 +15,7 @@ from shapelog.core.ops.members import OpSet
 from shapelog.core.signature import Signature, TensorSpec
 from shapelog.interop import operatorbench
 from shapelog.interop.source import BadItem, Parsed, expect
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
 from shapelog.rebuild.inputs import rules_for
 

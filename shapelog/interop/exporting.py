@@ -17,7 +17,7 @@ from pathlib import Path
 from shapelog._util.atomic import atomic
 from shapelog._util.errors import ShapeLogError
 from shapelog.interop import EXPORTERS
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.store.outputs import prepare_output
 
 

@@ -7,7 +7,7 @@ from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Value, tensors_in
 from shapelog.interop.source import NotExpressible
 from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource, Input
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 _PROBLEM = '''import torch
 import torch.nn as nn

@@ -18,7 +18,7 @@ from shapelog.core.signature import Signature, Symbol, TensorSpec, Value, short_
 from shapelog.interop.binding import bind
 from shapelog.interop.literals import parse_literal
 from shapelog.interop.source import BadItem, NotExpressible, Parsed, expect, shape_and_strides
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.rebuild.resolve import resolve_op
 
 # These logs are recorded on GPUs, but do not say which tensors were on the CPU.

@@ -9,7 +9,7 @@ from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Signature
 from shapelog.core.signature.region import GRAD_OUTPUT
 from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 _HEAD = '''"""Operator calls exported by shapelog. Usage: python THIS_FILE [cuda|cpu]"""
 

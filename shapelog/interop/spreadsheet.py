@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 _CELL_LIMIT = 32_000  # characters; Excel splits a row at a longer cell
 

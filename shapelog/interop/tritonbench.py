@@ -25,7 +25,7 @@ from shapelog.interop.source import (
     list_of,
     shape_and_strides,
 )
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 # For each of its products, the op and the sizes of each operand.
 _PRODUCTS = {

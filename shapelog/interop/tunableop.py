@@ -19,7 +19,7 @@ from shapelog.core.run import Entry
 from shapelog.core.signature import DTYPES, Signature, Symbol, TensorSpec, Value, contiguous_strides
 from shapelog.interop.binding import benchmarked, bind
 from shapelog.interop.source import BadItem, NotExpressible, Parsed
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 _TYPE_NAMES = {
     "f32": "float",

@@ -80,7 +80,9 @@ def most_important(
 ) -> tuple[Ranking, list[str]]:
     """At most `top` of the fewest that `cover` a share of the time, and notes for the user."""
     if cover is not None and not 0 < cover <= 1:
-        raise ShapeLogError(f"{setting('cover')} is {cover:g}; give a share above 0 and up to 1")
+        raise ShapeLogError(
+            f"{setting('cover')} is {cover:g}; give a share above 0 and up to 1, such as 0.95"
+        )
     candidates = _without_views(calls, ops)
     shares = candidates.time_shares
     # If none launches a kernel, their time is the host's, so it goes by calls.

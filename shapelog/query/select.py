@@ -30,8 +30,9 @@ from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
 from shapelog.store.columns import is_in, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
+from shapelog.store.log_file import open_log
 from shapelog.store.places import STATUS_FOLDER
-from shapelog.store.read import copy_notes, files_of, open_log, read_regions, read_rows
+from shapelog.store.read import copy_notes, files_of, read_regions, read_rows
 from shapelog.store.schema import SCHEMA
 
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start

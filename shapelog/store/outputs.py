@@ -6,8 +6,8 @@ from pathlib import Path
 
 from shapelog._util.atomic import behind_links, prepare_file
 from shapelog._util.errors import ShapeLogError
+from shapelog.store.log_file import open_log
 from shapelog.store.places import STATUS_FOLDER
-from shapelog.store.read import open_log
 
 
 def prepare_output(path: Path, inputs: Iterable[Path] = ()) -> None:

@@ -87,24 +87,20 @@ def replayed(call, settings):
     # The search for GPUs starts a process of its own, which has no stand-in.
     with mock.patch("shapelog.process.workers.gpus.visible_gpus", lambda: {"0": "simulated"}):
         replay = Replay([call], [ATEN, ATEN], Settings(device="cuda", in_process=True, **settings))
-    return [
-        (r.status, r.reason, r.median_us, r.checked)
-        for batch in replay.results()
-        for r in batch[-1:]
-    ]
+    return [(r.status, r.reason, r.median_us) for batch in replay.results() for r in batch]
 
 
 def test_replay_runs_the_call_and_reports_no_time(on_cuda, smallest):
-    # No kernel runs here, so the candidate's output stays unwritten, which no check may pass.
-    [(status, _, time, checked)] = on_cuda(replayed, smallest["mm"], {"check_only": True})
-    assert time is None and status != "failed" and (status, checked) != ("ok", "full")
-    [(status, reason, time, _)] = on_cuda(replayed, smallest["mm"], {})
+    baseline, candidate = on_cuda(replayed, smallest["mm"], {"check_only": True})
+    # No kernel runs here, so the candidate's output stays unwritten, which must not pass.
+    assert baseline == ("ok", None, None) and candidate[0] == "wrong"
+    (status, reason, time), _ = on_cuda(replayed, smallest["mm"], {})
     assert (status, time) == ("skipped", None) and "simulated" in reason
 
 
 def test_flash_attention_in_fp32_is_skipped(on_cuda, smallest):
     flash = smallest["_scaled_dot_product_flash_attention"]
-    [(status, reason, _)] = on_cuda(replayed, flash, {"check_only": True, "dtype": "fp32"})
+    (status, reason, _), _ = on_cuda(replayed, flash, {"check_only": True, "dtype": "fp32"})
     assert status == "skipped" and "fp16" in reason
 
 

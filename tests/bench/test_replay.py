@@ -358,7 +358,7 @@ def test_a_stopped_replay_keeps_its_results_and_leaves_no_worker(replay, blow):
         (["mm", "--min-coverage", "95"], ["--min-coverage"]),
         (["mm", "--budget", "nan"], ["--budget"]),
         (["mm", "--check-only"], ["--impl"]),
-        (["mm", "--check-only", "--impl", "torch:mm", "--fail-slower", "5"], ["times nothing"]),
+        (["mm", "--check-only", "--impl", "torch:mm", "--fail-slower", "5"], ["needs times"]),
         (["mm", "--timer", "graf"], ["graph"]),
         (["mm", "--timer", "graph"], ["GPU"]),
         (["mm", "--device", "sim"], ["runs no kernels"]),
@@ -424,9 +424,9 @@ def test_from_python_in_process_with_gates_and_a_file(replay):
     )
     assert set(seen) == {2, 16} and list(frame.status) == ["ok", "skipped", "ok", "ok"]
     [tripped] = frame.attrs["tripped_gates"]
-    assert "--min-coverage asks for 90" in tripped
+    assert "`min_coverage` asks for 90" in tripped
     assert list(pd.read_parquet("results.parquet").checked) == ["none", "none", "none", "full"]
-    with pytest.raises(shapelog.ShapeLogError, match="threads is 0"):
+    with pytest.raises(shapelog.ShapeLogError, match="`threads` is 0"):
         shapelog.benchmark("mm", threads=0)
 
 

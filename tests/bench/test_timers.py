@@ -24,7 +24,7 @@ from shapelog.bench.timers import GPU_TIMERS, CannotTime, Gpu
 from shapelog.bench.timers.device import Clocks, KernelRecord
 from shapelog.bench.timers.tracing import busy_seconds
 from shapelog.core.ops import count_bytes, count_flops
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.report.results import replay_notes
 
 EVENT_BIAS = 2  # microseconds that the model's events add

@@ -37,7 +37,7 @@ def tensor(*shape, dtype=torch.bfloat16):
 def patterns_in(function, *args):
     with ShapeLog(fused=True) as log:
         result = function(*args)
-    found = {s: count for calls in log.logs.patterns.values() for s, count in calls.items()}
+    found = {s: count for calls in log.logs.regions.values() for s, count in calls.items()}
     return found, result
 
 

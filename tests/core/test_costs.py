@@ -21,9 +21,9 @@ from shapelog.core.signature import Opaque, Signature, TensorSpec, contiguous_st
 from shapelog.interop.binding import bind
 from shapelog.rebuild.resolve import find_op
 from shapelog.store.derive import derive
+from shapelog.store.log_file import open_log
 from shapelog.store.migrate import is_outdated
 from shapelog.store.places import reference_folder
-from shapelog.store.read import open_log
 from shapelog.store.schema import COST_COLUMNS
 
 aten = torch.ops.aten

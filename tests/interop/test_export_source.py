@@ -34,7 +34,7 @@ def test_a_script_makes_each_pattern_forward_and_backward(cli, log, monkeypatch)
     assert cli("export", *selection, "--format", "script", "--out", "calls.py").status == 0
     monkeypatch.setattr(sys, "argv", ["calls.py", "cpu"])
     script = runpy.run_path("calls.py")
-    signatures = [signature for calls in log.patterns.values() for signature in calls]
+    signatures = [signature for calls in log.regions.values() for signature in calls]
     assert len(signatures) == 10
     for signature in signatures:
         with ShapeLog(fused=True) as again:
@@ -55,7 +55,7 @@ def test_a_kernelbench_problem_computes_the_baseline(cli, log):
     selection = "fused,mm,native_layer_norm,nll_loss_forward", "--logs", "log.parquet"
     assert cli("export", *selection, "--format", "kernelbench", "--out", "level").status == 0
     files = sorted(Path("level").iterdir(), key=lambda path: int(path.name.split("_")[0]))
-    signatures = {s.id[:8]: s for calls in (log | log.patterns).values() for s in calls}
+    signatures = {s.id[:8]: s for calls in (log | log.regions).values() for s in calls}
     assert len(files) == 5 + 2 + 1 + 1
     for file in files:
         signature = signatures[file.stem[-8:]]

@@ -13,7 +13,7 @@ from helpers import recorded, saved
 from shapelog.interop import backendbench, operatorbench, tunableop
 from shapelog.interop.importing import read_foreign
 from shapelog.interop.source import NotExpressible
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.store.read import read_rows
 
 TUNED = """Validator,PT_VERSION,2.9.0

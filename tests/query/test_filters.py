@@ -85,7 +85,7 @@ def test_where_takes_arithmetic(sizes, true, false):
     ids=lambda text: repr(text[:12]),
 )
 def test_a_bad_test_gets_one_line(text):
-    with pytest.raises(ShapeLogError, match="--where") as caught:
+    with pytest.raises(ShapeLogError, match="`where`") as caught:
         Condition(text).holds(GEMM)
     assert "\n" not in str(caught.value) and len(str(caught.value)) < 200
 

@@ -28,7 +28,7 @@ from report_pages import (
 from shapelog._util.text import duration
 from shapelog.analysis.fusion import savings
 from shapelog.bench.replay.files import read_results
-from shapelog.bench.replay.totals import by_signature, totals
+from shapelog.bench.replay.totals import by_position, total
 from shapelog.cli import run as run_command
 from shapelog.query.select import Selection, select
 from shapelog.report.page import calls
@@ -351,7 +351,8 @@ def test_a_real_replays_page_agrees_with_it_and_its_command_repeats_it(cli, open
     reader = open_page(report("page.html", "--logs", log, "--results", "r.parquet"))
     assert "It was wrong on 1 of 2 shapes." in reader.card("k.py:tail").inner_text()
     results = [r for r in read_results(Path("r.parquet")).results if r.position != 1]
-    [overall] = totals(by_signature(results)).overall
+    baselines, own = by_position(results).values()
+    overall = total(own, baselines).overall
     shown = reader.card("k.py:twice").locator("strong").inner_text()
     assert float(shown.rstrip("×")) == pytest.approx(overall, abs=0.0051)
     again = cli(*reader.copy_first_command("result")[1:], "--in-process", "--check-only", "--json")

@@ -115,7 +115,7 @@ def _loss(variant, logits, target, ignore_index=-100, reduction="mean", label_sm
         return _mean(variant, losses, counted)
     if variant == "rescales a mean":
         return _mean(variant, losses, counted) * counted.sum()
-    return losses.where(counted, 0).sum()
+    return losses.where(counted, 0)[: -1 if variant == "drops the last row" else None].sum()
 
 
 class _EarlyGradient(torch.autograd.Function):

@@ -69,7 +69,8 @@ def ignore_labels(draft: Draft) -> None:
 def ignore_most_labels(draft: Draft) -> None:
     """For a loss to which every counted row adds something, however well it is predicted."""
     carriers = _carriers(draft["target"].numel())
-    _predict_classes(draft, carriers & (torch.rand(len(carriers)) < 0.5))
+    # From the end, every other counted row is missed.
+    _predict_classes(draft, carriers & (carriers.flip(0).cumsum(0).flip(0) % 2 == 1))
     _ignore(draft, ~carriers)
 
 

@@ -24,7 +24,7 @@ from shapelog.core.run import is_simulated_process
 from shapelog.process.workers import Server, Worker
 from shapelog.process.workers.caches import empty_compile_caches
 from shapelog.process.workers.gpus import showing_only
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.store.outputs import prepare_output
 
 _WORKER = "shapelog.bench.profile.worker"

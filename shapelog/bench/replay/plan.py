@@ -22,7 +22,7 @@ from shapelog.bench.replay.trial import Trial
 from shapelog.core.signature import Signature
 from shapelog.process.workers.gpus import real_device
 from shapelog.process.workers.imports import source_files
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 from shapelog.rebuild.retarget import float_dtype, retarget
 
 # The calls that a signature costs each implementation, at least.

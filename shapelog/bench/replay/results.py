@@ -19,7 +19,7 @@ from shapelog.core.ops import family_of
 from shapelog.core.ops.brief import brief
 from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature
-from shapelog.query.select import CallStats
+from shapelog.query.calls import CallStats
 
 NOT_REACHED = "the replay stopped before it"
 _TINY_BYTES = 16 << 10

@@ -17,7 +17,7 @@ from shapelog.core.ops.triton import TRITON
 
 # Logs are stamped with this, and those with a lower stamp are derived again when read. Raise it
 # with any change to an op's family, sizes, FLOPs or bytes.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 _VIEWS = """alias as_strided detach diagonal expand lift_fresh permute select slice split
     split_with_sizes squeeze t transpose unbind unfold unsqueeze view view_as_complex view_as_real
