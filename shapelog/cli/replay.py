@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.globs import split_list
 from shapelog._util.text import plural, printable
 from shapelog.bench.replay.outcomes import Status
 from shapelog.bench.replay.settings import FLAGS, Settings
@@ -45,6 +46,7 @@ def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
     def convert(flags: Flags) -> Flags:
         given = {name: flags.pop(name) for name in FLAGS}
         given |= {name: tuple(given[name] or ()) for name in _LISTS}
+        given["overwrites"] = tuple(split_list(",".join(given["overwrites"])))
         return {"settings": Settings(**given)}
 
     added = [flag(name, _option(name), getattr(Settings, name)) for name in FLAGS]
@@ -88,6 +90,7 @@ def replay(
         note(printable(text))
     file = None if out is None else ResultsFile(out, job, selected.path)
     results, interrupted = _collect(job, file.saving() if file else job.results())
+    results = job.in_order(results)
     if json:
         print_json(records(results))
     elif results:
@@ -194,7 +197,7 @@ def compare(
             "--fail-slower implies 0.9, and 0 turns that off.",
         ),
     ] = None,
-    min_effect: _option("min_effect") = 10,  # type: ignore[valid-type]
+    min_effect: _option("min_effect") = 25,  # type: ignore[valid-type]
     markdown: Markdown = False,
     json: options.Json = False,
 ) -> int:

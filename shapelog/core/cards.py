@@ -47,6 +47,11 @@ class Card:
         return self.tflops[name] * 1e12
 
     @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block of threads can have."""
+        return 1024 * {70: 96, 75: 64, 80: 163, 90: 227, 100: 227, 103: 227}.get(self.sm, 99)
+
+    @property
     def bytes_per_second(self) -> float:
         return self.gb_per_second * 1e9
 

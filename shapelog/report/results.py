@@ -149,8 +149,24 @@ def _checked(result: Result, with_op: bool) -> dict[str, Any]:
         "impl": short_impl(result),
         "status": result.status,
         "checked": result.checked,
-        "note": result.check_note or result.reason,
+        "note": "; ".join(filter(None, [result.reason or result.check_note, _builds(result)])),
     }
+
+
+def _builds(result: Result) -> str:
+    """What each Triton kernel needs of the card. Of several configurations, it gives the most."""
+    texts = []
+    for name in dict.fromkeys(launch["kernel"] for launch in result.compiled):
+        own = [launch for launch in result.compiled if launch["kernel"] == name]
+        shared = max(launch["shared_bytes"] for launch in own)
+        parts = [f"{shared:,} B shared", f"{max(each['registers'] for each in own)} registers"]
+        if spills := max(launch["spill_bytes"] for launch in own):
+            parts.append(f"{spills:,} B spilled")
+        if any(launch["tensor_cores"] for launch in own):
+            parts.append("tensor cores")
+        scope = f", the most of {len(own)} builds" if len(own) > 1 else ""
+        texts.append(f"{name}: {', '.join(parts)}{scope}")
+    return "; ".join(texts)
 
 
 def replay_table(
@@ -235,6 +251,8 @@ def replay_notes(results: Sequence[Result]) -> list[str]:
         if result.status == Status.OK and result.reason
     )
     notes += [f"{plural(count, 'row')} {label}" for label, count in labels.items()]
+    dropped = dict.fromkeys(cause for result in results for cause in result.dropped_configs)
+    notes += [f"a real tuner would drop a choice: {cause}" for cause in list(dropped)[:SHOWN]]
     fallbacks = Counter(result.timer_fallback for result in results if result.timer_fallback)
     notes += [f"{plural(count, 'row')} had {why}" for why, count in fallbacks.most_common(SHOWN)]
     if throttled := [result for result in results if result.throttle_reasons]:

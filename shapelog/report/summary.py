@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from shapelog._util.text import duration, markdown_table, percent, plural, table, wrap
-from shapelog.bench.replay.outcomes import Status
+from shapelog.bench.replay.outcomes import Checked, Status
 from shapelog.bench.replay.results import Result, stop_text
 from shapelog.bench.replay.totals import Total, by_position, regressions, total, total_us
 from shapelog.report.results import SHOWN, shape_title, speedup_text, trouble_text, was_checked
@@ -50,6 +50,9 @@ def _counts(impls: Sequence[Sequence[Result]], check_only: bool, markdown: bool)
         done = [r for r in own if (was_checked(r) if check_only else r.median_us is not None)]
         calls = percent(sum(result.count for result in done), sum(result.count for result in own))
         text = f"{len(done):,} of {plural(len(own), 'signature')}, {calls} of calls."
+        if reduced := [result for result in own if result.checked is Checked.REDUCED]:
+            time = percent(*(sum(r.time_share or 0 for r in rows) for rows in (reduced, own)))
+            text += f" {len(reduced):,}, with {time} of the time, got a reduced check."
         return f"{'Checked' if check_only else 'Timed'} {text}{_trouble(own)}"
 
     counts = list(map(count, impls))

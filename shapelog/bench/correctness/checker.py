@@ -1,7 +1,7 @@
 """The checks of one signature: which values to try, in which order, and what they showed."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from shapelog.bench.correctness.kinds import (
 )
 from shapelog.bench.correctness.memory import Arena, with_tensors
 from shapelog.bench.correctness.outcome import Outcome
-from shapelog.bench.correctness.results import named_outputs
+from shapelog.bench.correctness.results import form, named_outputs
 from shapelog.bench.correctness.tolerance import ErrorModel
 from shapelog.core.ops import family_of
 from shapelog.core.ops.triton import is_launch
@@ -78,13 +78,20 @@ class Checker:
     that the arena starts with. `begin_timed` may come at any time, and has new values each time.
     """
 
-    def __init__(self, signature: Signature, device: str, seed: str, baseline: Baseline) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        device: str,
+        seed: str,
+        baseline: Baseline,
+        overwrites: Collection[str] = (),
+    ) -> None:
         self.signature, self._device, self._seed = signature, device, seed
         self._baseline = baseline
         self._model = ErrorModel(signature, device)
         self._normal = normal_kind(signature)
         self._draws = 0
-        self.arena = Arena(self._normal_values())
+        self.arena = Arena(self._normal_values(), overwrites=overwrites)
         self._is_unused = True  # whether the arena still holds the values that it started with
         self._is_wild_anyway = False  # as a mask of -inf makes a result, on any input
         self._gaps: list[str] = []  # what no kernel's check can show
@@ -200,6 +207,15 @@ class Checker:
         if fault and not self.step.kind.is_normal:
             return f"on {self.step.kind.name} inputs, {fault}"
         return fault
+
+    def with_gaps_filled(self, outcome: Outcome) -> Outcome:
+        """For a kernel that ran only in part: the baseline's values stand in for its NaNs."""
+        values = dict(outcome.values)
+        for name, wanted in self._judge.expected[0].items():
+            got = values.get(name)
+            if isinstance(got, torch.Tensor) and form(got) == form(wanted):
+                values[name] = torch.where(got.isnan(), wanted, got)
+        return outcome._replace(values=values)
 
     def _passes_as_tf32(self, outcomes: list[Outcome]) -> bool:
         judge = replace(self._judge, model=ErrorModel(self.signature, self._device, tf32=True))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shapelog._util.spelling import setting
 from shapelog.bench.correctness import attention, indices, randomness, results
 from shapelog.bench.correctness.blocks import row_blocks
 from shapelog.bench.correctness.closeness import Excess, Expected
@@ -17,6 +18,7 @@ from shapelog.bench.correctness.reference import Evaluate, Reference
 from shapelog.bench.correctness.results import Values, form, output_name
 from shapelog.bench.correctness.tolerance import ErrorModel
 from shapelog.core.ops import family_of, traits
+from shapelog.core.ops.arguments import is_among
 from shapelog.core.signature import Signature
 from shapelog.rebuild.call import Call
 
@@ -93,7 +95,7 @@ class Judge:
             if stray := [
                 name for name in found if name in self._inputs and name not in expected[0]
             ]:
-                return f"it writes to {stray[0]}, which the op only reads"
+                return _stray_write(stray)
             if fault := self._form_fault(expected[0], found, evidence):
                 return fault
         if self.signature.op in traits.ALLOCATES_ONLY or "resize" in self.signature.op:
@@ -374,3 +376,10 @@ def _describe(excess: Excess) -> str:
     if excess.times == float("inf"):
         return f"is not finite, or is far off, in {excess.part}"
     return f"is off by {excess.times:.3g} times what rounding explains, in {excess.part}"
+
+
+def _stray_write(inputs: list[str]) -> str:
+    arguments = dict.fromkeys(name.split("`")[1] for name in inputs)
+    names = ",".join("grad" if is_among(name, ["grad"]) else name for name in arguments)
+    remedy = f"{setting('overwrites', names)} allows that"
+    return f"it writes to {inputs[0]}, which the op only reads; {remedy}"

@@ -1,6 +1,6 @@
 """The memory that kernels run on. It takes new values at the same addresses, and shows damage."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from shapelog._torch import internals
 from shapelog._util.trees import leaves, map_leaves
 from shapelog.core.ops import traits
+from shapelog.core.ops.arguments import is_among
 from shapelog.rebuild.call import Call
 from shapelog.rebuild.tensors import assign
 
@@ -183,8 +184,13 @@ class Arena:
     shown to a kernel.
     """
 
-    def __init__(self, values: Call, only_written: bool = False) -> None:
-        """With `only_written`, the inputs that are only read are shared with `values`."""
+    def __init__(
+        self, values: Call, only_written: bool = False, overwrites: Collection[str] = ()
+    ) -> None:
+        """With `only_written`, the inputs that are only read are shared with `values`.
+
+        `overwrites` names the inputs that a kernel may destroy, though the op only reads them.
+        """
         self.values = values
         resizes = values.op in traits.REBINDS_SELF or values.op in traits.OUT_VARIANTS
         written = set(map(id, values.written() if only_written else updated_tensors(values)))
@@ -200,6 +206,9 @@ class Arena:
         live = {id(slot.values): slot.tensor for slot in self.slots.values()}
         self.call = with_tensors(values, lambda tensor: live.get(id(tensor), tensor))
         self.written = [name for name, slot in self.slots.items() if id(slot.values) in written]
+        given = [value for name, value in values.arguments.items() if is_among(name, overwrites)]
+        spare = set(map(id, leaves(Tensor, given))) - written
+        self.spare = [name for name, slot in self.slots.items() if id(slot.values) in spare]
 
     def load(self, values: Call) -> None:
         self.values = values
@@ -212,8 +221,8 @@ class Arena:
             slot.restore()
 
     def restore_written(self) -> None:
-        """Undo a call of an in-place op."""
-        for name in self.written:
+        """Undo a call of an in-place op, or of a kernel that reuses its inputs' memory."""
+        for name in (*self.written, *self.spare):
             self.slots[name].restore()
 
     def delay_inputs(self) -> None:

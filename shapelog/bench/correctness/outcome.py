@@ -139,7 +139,7 @@ def _note_inputs(arena: Arena, values: Values) -> str | None:
             continue
         if slot.has_changed_padding() and arena.call.op not in traits.REBINDS_SELF:
             fault = f"it writes into the padding of {name}"
-        if name not in values:
+        if name not in values and name not in arena.spare:
             values[name] = _copy(slot.tensor)
         slot.restore()
     return fault

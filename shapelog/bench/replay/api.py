@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from shapelog._util.errors import ShapeLogError, first_line
+from shapelog._util.globs import split_list
 from shapelog.bench.replay.files import ResultsFile, to_table
 from shapelog.bench.replay.gates import tripped_gates
 from shapelog.bench.replay.impls import Impl, parse_impl
@@ -35,6 +36,8 @@ def benchmark(
     device: str = Settings.device,
     dtype: Any = Settings.dtype,
     check_only: bool = Settings.check_only,
+    overwrites: str | Sequence[str] = Settings.overwrites,
+    on: str | None = Settings.on,
     in_process: bool = Settings.in_process,
     budget: float = Settings.budget,
     timeout: float = Settings.timeout,
@@ -75,6 +78,10 @@ def benchmark(
         device: `"cuda"`, `"cpu"` or `"auto"`.
         dtype: A dtype, or its name, to use in place of each call's main one.
         check_only: Check the results and time nothing.
+        overwrites: The inputs that your kernels may destroy, by name. `"grad"` is the incoming
+            gradient. They are restored outside the timed region.
+        on: The card that Triton kernels are compiled for when there is no GPU. By default it is
+            the one that each log names.
         in_process: Run in this process, so that a debugger can stop in a kernel. There is then no
             time-out, and a crash ends the process.
         budget: The seconds allowed for the whole replay. Calls that would not fit are skipped.
@@ -109,6 +116,7 @@ def benchmark(
     if isinstance(imports, str | Path):
         imports = [imports]
     imports = tuple(map(str, imports))
+    overwrites = tuple(split_list(overwrites) if isinstance(overwrites, str) else overwrites)
     reference, check_against = check_against, None  # a setting cannot hold a callable
     arguments = locals()
     settings = Settings(**{name: arguments[name] for name in FLAGS})
@@ -122,7 +130,7 @@ def benchmark(
     replay = Replay(calls, named, settings, *against)
     file = None if out is None else ResultsFile(Path(out).expanduser(), replay, selected.path)
     with closing(file.saving() if file else replay.results()) as batches:
-        results = [result for batch in batches for result in batch]
+        results = replay.in_order(result for batch in batches for result in batch)
     frame = to_table(results).to_pandas()
     tripped = [*tripped_gates(replay, results), *(file.complaints() if file else ())]
     frame.attrs = {**replay.environment, "tripped_gates": tripped}

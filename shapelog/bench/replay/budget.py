@@ -14,6 +14,7 @@ class Allowance:
     """What one signature may take, in seconds."""
 
     total: float
+    even_share: float  # of the time that is left
     sampling: float
     longest_call: float
 
@@ -45,6 +46,7 @@ class Budget:
         sampling = max(even_share / 2, self._impls * LEAST_SAMPLING)
         return Allowance(
             total=total,
+            even_share=even_share,
             sampling=min(sampling, self._impls * _MOST_SAMPLING),
             longest_call=max(total / 2, _PATIENCE),
         )

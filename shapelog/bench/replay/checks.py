@@ -54,8 +54,15 @@ class Checks:
                     self._judge(index)
 
     def after_first_call(self, index: int) -> None:
+        """Its results are judged, and then those of each other choice that its tuners have."""
         with self._counting():
             self._judge(index)
+            has_more = self._standing.measurements[index].launches.count > 0
+            while has_more and index in self._candidates():
+                with self._turn(index) as bench:
+                    has_more = bench.observe_next_choice(index)
+                if has_more:
+                    self._judge(index)
 
     def start_timing(self, least_rounds: int) -> None:
         self._has_expected = False
@@ -146,8 +153,9 @@ class Checks:
                 reason = judgement.reason
                 if when and judgement.status is Status.WRONG:
                     reason = f"{when}, {reason}"
-                found = Measurement(judgement.status, reason, checked=judgement.checked)
-                standing.measurements[index] = found
+                standing.measurements[index] = Measurement(
+                    judgement.status, reason, checked=judgement.checked, launches=found.launches
+                )
             elif when is None:  # a later check may be a new worker's, which has seen less
                 found.checked, found.check_note = judgement.checked, judgement.reason
         if 0 not in standing.running():

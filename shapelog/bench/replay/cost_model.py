@@ -1,6 +1,10 @@
 """What replaying each signature will cost on this machine."""
 
+import contextlib
 from collections.abc import Callable
+from pathlib import Path
+
+import psutil
 
 from shapelog.core.ops import count_flops, named_sizes
 from shapelog.core.signature import Signature
@@ -35,3 +39,18 @@ class CostModel:
     def learn(self, signature: Signature, seconds: float) -> None:
         if (flops := count_flops(signature) or 0) >= _TELLING_FLOPS:
             self._rates[self._kind(signature)] = flops / seconds
+
+
+def interpreter_seconds(signature: Signature) -> float:
+    """Roughly what Triton's interpreter takes for a kernel that makes this call."""
+    return max(signature.footprint / 2e7, (count_flops(signature) or 0) / 1e9)
+
+
+def fits_in_memory(signature: Signature, is_checked: bool) -> bool:
+    """Whether half of the host's free memory holds a trial. A check keeps copies, some wider."""
+    made = (tensor for call in signature.members for tensor in call.output_tensors)
+    needed = signature.footprint + sum(tensor.extent * tensor.itemsize for tensor in made)
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, which may be "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return needed * (10 if is_checked else 2) <= free / 2

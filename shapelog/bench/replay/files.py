@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shapelog._util.atomic import atomic
 from shapelog._util.errors import ShapeLogError
-from shapelog.bench.replay.outcomes import Checked, Measurement, Status
+from shapelog.bench.replay.outcomes import Checked, Compiled, Measurement, Status
 from shapelog.bench.replay.results import (
     COLUMNS,
     NOT_REACHED,
@@ -37,6 +37,7 @@ FORMAT = 3
 _ENUMS = {"status": Status, "verdict": Verdict, "checked": Checked}
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _TYPES |= dict.fromkeys(_ENUMS.values(), pa.string())
+_TYPES[Compiled] = pa.struct({n: _TYPES[hint] for n, hint in Compiled.__annotations__.items()})
 _REQUIRED = ("id", "op", "signature", "count", "impl", "status")
 _ALWAYS_SAVED = 500  # rows; beyond that, saving takes at most a tenth of the time
 
@@ -136,7 +137,7 @@ class ResultsFile:
                 return
             if not is_finished:
                 self._keep_earlier()
-        write_results(self.path, results, self._replay.environment)
+        write_results(self.path, self._replay.in_order(results), self._replay.environment)
         self.is_written = True
         if is_finished and self.earlier:
             self.earlier.unlink(missing_ok=True)

@@ -1,11 +1,14 @@
 """What a replay finds out about one implementation of one call. Enums are stored as their text."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from shapelog._util.spelling import setting
 from shapelog.bench.timers import Timing
+from shapelog.core.cards import Card
 
 CHECK_FAILED = "the check could not be made"  # through a fault of ours, so nothing passes by it
 
@@ -24,6 +27,7 @@ class Checked(StrEnum):
 
     FULL = "full"
     PARTIAL = "partial"
+    REDUCED = "reduced"  # on smaller calls of the same kind
     NONE = "none"
 
 
@@ -36,10 +40,15 @@ class Reason(StrEnum):
     NO_BASELINE = "with no verdict, as the baseline was not timed"
     ONE_PASS = "a kernel with its own backward pass gets its verdict on the backward row"
     SIMULATED = "a simulated process gives no times, so it can only check"
+    TOO_SLOW = "Triton's interpreter would take too long"
+    TOO_LARGE = "it needs more memory than this machine can spare"
+    NEEDS_GPU = "a Triton kernel is timed only on a GPU"
 
 
 class Refused(Exception):
     """The call cannot be made here. Its row is skipped, which is no failure."""
+
+    launches: "Launches | None" = None  # those that the call had got to
 
     def measurement(self) -> "Measurement":
         return Measurement(Status.SKIPPED, str(self))
@@ -50,6 +59,45 @@ class Wrong(Refused):
 
     def measurement(self) -> "Measurement":
         return Measurement(Status.WRONG, str(self), checked=Checked.FULL)
+
+
+class Failed(Refused):
+    """The kernel could not be launched, for a cause that needs no traceback."""
+
+    def measurement(self) -> "Measurement":
+        return Measurement(Status.FAILED, str(self))
+
+
+class Scope(NamedTuple):
+    """How much one trial does."""
+
+    card: Card | None = None  # the one that the call's log names
+    is_timed: bool = True
+    is_reduced: bool = False  # if so, Triton compiles nothing: it would specialise another way
+    only_normal: bool = False  # whether the other kinds of input are left out
+    samples_grid: bool = False  # whether Triton's interpreter runs only some programs of a grid
+    launch_seconds: float = math.inf  # that the interpreter may take
+
+
+class Compiled(TypedDict):
+    """One Triton launch, as it was built for the card."""
+
+    kernel: str
+    config: str
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    tensor_cores: bool
+
+
+@dataclass
+class Launches:
+    """What one call of an implementation had Triton do without a GPU."""
+
+    count: int = 0
+    compiled: list[Compiled] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)  # why a tuner would drop a configuration
+    compile_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +117,7 @@ class FirstCall:
     checking_seconds: float = 0.0  # that observing it added
     with_forward: bool = False  # these two are as in `Measurement`
     has_own_backward: bool = False
+    launches: Launches = field(default_factory=Launches)
 
 
 @dataclass(frozen=True)
@@ -97,6 +146,7 @@ class Measurement:
     with_forward: bool = False  # a backward call's samples include its forward pass
     has_own_backward: bool = False  # so these samples of a forward pass may hold more or less work
     instructions_by_function: dict[str, float] = field(default_factory=dict)  # for one call
+    launches: Launches = field(default_factory=Launches)
 
 
 def not_judged(cause: str, traceback: str | None = None) -> Measurement:
@@ -107,3 +157,8 @@ def not_judged(cause: str, traceback: str | None = None) -> Measurement:
 def over_budget(detail: str) -> Measurement:
     """For a call that the replay has no time for."""
     return Measurement(Status.SKIPPED, f"over {setting('budget')}: {detail}")
+
+
+def is_over_budget(reason: str | None) -> bool:
+    """Whether `over_budget` gave this reason, in either spelling."""
+    return re.match(r"over \W+budget", reason or "") is not None

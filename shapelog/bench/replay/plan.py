@@ -1,34 +1,27 @@
-"""A whole replay: each signature in turn, within the budget."""
+"""A whole replay: what it will run, and the results that come of that."""
 
 import functools
 import shutil
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shapelog._util.errors import ShapeLogError
+from shapelog._util.errors import ShapeLogError, unknown
 from shapelog._util.spelling import setting
-from shapelog.bench.replay import stats
-from shapelog.bench.replay.budget import LEAST_SAMPLING, Budget
 from shapelog.bench.replay.cost_model import CostModel
 from shapelog.bench.replay.impls import Impl, parse_impl
-from shapelog.bench.replay.outcomes import Measurement, over_budget
 from shapelog.bench.replay.pool import Pool, open_pool
 from shapelog.bench.replay.results import Result, add_peak_share, results_of
 from shapelog.bench.replay.roles import Roles, assign_roles
+from shapelog.bench.replay.schedule import Schedule
 from shapelog.bench.replay.settings import Settings
-from shapelog.bench.replay.trial import Trial
-from shapelog.core.signature import Signature
+from shapelog.core.signature import tensors_in
 from shapelog.process.workers.gpus import real_device
 from shapelog.process.workers.imports import source_files
 from shapelog.query.calls import CallStats
 from shapelog.rebuild.retarget import float_dtype, retarget
 
-# The calls that a signature costs each implementation, at least.
-_CALLS_TO_CHECK = 7  # one on each kind of input, making those, and comparing
-_CALLS_ALONE = 6  # making its inputs, warming up, and three samples
-_CALLS_BEFORE_ROUNDS = 4
 _VALGRIND = ("valgrind", "callgrind_control", "callgrind_annotate")
 
 
@@ -50,12 +43,13 @@ class Replay:
         self.impls = impls = [roles.impls[index] for index in roles.rows]
         self.calls, self.settings, self.reference = calls, settings, roles.impls[0]
         _refuse_conflicts(roles, settings)
+        _check_names(settings.overwrites, calls)
         dtype = settings.dtype and float_dtype(settings.dtype)
         self.signatures = [
             replace(retarget(call.signature, None, dtype), in_training=call.in_training)
             for call in calls
         ]
-        self._comparisons = max(len(calls) * (len(impls) - 1), 1)
+        self.comparisons = max(len(calls) * (len(impls) - 1), 1)
         self.environment: dict[str, Any] = {}
         self.seconds_needed = 0.0  # an estimate, for every signature to be timed
         self.checking_seconds = 0.0
@@ -72,44 +66,20 @@ class Replay:
             for started in pool.started.values():
                 self.files_read += map(Path, started.files_read)
             model = CostModel(self.settings.device, functools.cache(pool.probe))
-            costs = [self._cost(model, signature) for signature in self.signatures]
-            budget = Budget(self.settings.budget, costs, len(self.impls))
-            for call, signature in zip(self.calls, self.signatures, strict=True):
-                found = self._measure(signature, pool, model, budget)
-                self.seconds_needed = budget.needed
+            for place, found in Schedule(pool, model, self._roles, self).measurements():
+                call, signature = self.calls[place], self.signatures[place]
+                rows = [found[index] for index in self._roles.rows]
                 results = results_of(
-                    call, signature, self.impls, found, self._comparisons, self.settings
+                    call, signature, self.impls, rows, self.comparisons, self.settings
                 )
                 for result in results:
                     add_peak_share(result, signature, self.environment)
                 yield results
 
-    def _measure(
-        self, signature: Signature, pool: Pool, model: CostModel, budget: Budget
-    ) -> list[Measurement]:
-        allowance, cost = budget.begin(), self._cost(model, signature)
-        if cost > allowance.total:
-            budget.end(cost)
-            return [over_budget(f"it needs about {cost:.2g} s") for _ in self.impls]
-        estimate = model.call_seconds(signature)
-        trial = Trial(pool, signature, self._comparisons, estimate, self._roles)
-        trial.run(allowance.sampling, allowance.longest_call)
-        self.checking_seconds += trial.standing.checking_seconds
-        if seconds := trial.call_seconds():
-            model.learn(signature, seconds)
-        budget.end(self._cost(model, signature), trial.standing.uncharged)
-        return [trial.measurements[index] for index in self._roles.rows]
-
-    def _cost(self, model: CostModel, signature: Signature) -> float:
-        call_seconds = model.call_seconds(signature)
-        if self.settings.check_only:
-            return len(self.impls) * _CALLS_TO_CHECK * call_seconds
-        calls = _CALLS_ALONE
-        if len(self.impls) > 1:
-            calls = _CALLS_BEFORE_ROUNDS + stats.least_rounds(self._comparisons)
-        elif self._roles.checked:
-            calls += 2 * _CALLS_TO_CHECK
-        return len(self.impls) * max(calls * call_seconds, LEAST_SAMPLING)
+    def in_order(self, results: Iterable[Result]) -> list[Result]:
+        """That of the calls, which need not be the order in which they were replayed."""
+        places = {(c.signature.id, c.signature.mask): place for place, c in enumerate(self.calls)}
+        return sorted(results, key=lambda result: places[result.key])
 
     def _environment(self, pool: Pool) -> dict[str, Any]:
         """That of the baseline's worker, and where another interpreter's differs, that too."""
@@ -140,3 +110,12 @@ def _refuse_conflicts(roles: Roles, settings: Settings) -> None:
         refuse("instructions", f"counts a CPU's instructions; add {setting('device', 'cpu')}")
     if not all(map(shutil.which, _VALGRIND)):
         refuse("instructions", "needs valgrind; install it, as by `apt install valgrind`")
+
+
+def _check_names(overwrites: Sequence[str], calls: Sequence[CallStats]) -> None:
+    if overwrites and calls:
+        inputs = (each for call in calls for each in call.signature.inputs)
+        known = dict.fromkeys([*(name for name, value in inputs if any(tensors_in(value))), "grad"])
+        for name in overwrites:
+            if name not in known:
+                raise unknown("input", name, known, f"in {setting('overwrites')}")

@@ -172,7 +172,6 @@ class WorkerPool(Pool):
             # next call would be timed faulting it in again.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-            **_triton_variables(self.settings),
         }
         if self.settings.device == "cpu":
             environment |= showing_only()
@@ -234,11 +233,11 @@ class InProcessPool(Pool):
         from shapelog.bench.replay.worker import environment
         from shapelog.bench.replay.worker.bench import Bench
 
-        stack.enter_context(environment.variables_set(_triton_variables(self.settings)))
         stack.enter_context(environment.preserved(self.settings))
         with _printing_to_stderr():
             import_all(user_folders(), list(map(absolute, self.settings.imports)))
             self._bench = Bench(self.impls, self.settings)
+            stack.enter_context(self._bench.lifetime)
             self.started[None] = self._bench.start(None)
 
     @contextlib.contextmanager
@@ -252,13 +251,6 @@ class InProcessPool(Pool):
             raise KeyboardInterrupt from None
         except (Exception, SystemExit) as error:  # a kernel's, which fails its row with a traceback
             raise Raised.of(error).as_error() from error
-
-
-def _triton_variables(settings: Settings) -> dict[str, str]:
-    """On a CPU, Triton kernels run only under its interpreter, whose times would mean nothing."""
-    if settings.check_only and settings.device == "cpu" and "TRITON_INTERPRET" not in os.environ:
-        return {"TRITON_INTERPRET": "1"}
-    return {}
 
 
 @contextlib.contextmanager

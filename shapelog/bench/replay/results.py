@@ -1,6 +1,5 @@
 """A replay's results: one for each signature and implementation."""
 
-import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,14 @@ from typing import Any
 from shapelog._util.text import plural
 from shapelog.bench.replay import stats
 from shapelog.bench.replay.impls import Impl
-from shapelog.bench.replay.outcomes import Checked, Measurement, Reason, Status
+from shapelog.bench.replay.outcomes import (
+    Checked,
+    Compiled,
+    Measurement,
+    Reason,
+    Status,
+    is_over_budget,
+)
 from shapelog.bench.replay.passes import counted_once, training_id
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.stats import Verdict
@@ -79,6 +85,8 @@ class Result:
     time_share: float | None = None  # of the selection's estimated time
     with_forward: bool = False  # whether this backward row's time includes its forward pass
     training_id: str | None = None  # what the rows of a forward and a backward pass share
+    compiled: list[Compiled] = field(default_factory=list)  # Triton's launches, without a GPU
+    dropped_configs: list[str] = field(default_factory=list)  # why a real tuner would drop each
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -92,7 +100,7 @@ class Result:
 
     @property
     def over_budget(self) -> bool:
-        return re.match(r"over \W+budget", self.reason or "") is not None
+        return is_over_budget(self.reason)
 
     @property
     def was_left_out(self) -> bool:
@@ -137,6 +145,8 @@ def results_of(
             simulated=call.simulated,
             time_share=call.time_share,
             training_id=training_id(call.signature),
+            compiled=found.launches.compiled,
+            dropped_configs=found.launches.dropped,
         )
         if found.samples_us:
             _add_times(result, found, costs)

@@ -7,6 +7,7 @@ from typing import Any
 from shapelog._util.errors import ShapeLogError, unknown
 from shapelog._util.spelling import setting
 from shapelog.bench.timers import TIMER_CHOICES
+from shapelog.core.cards import find_card
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,18 @@ class Settings:
     check_only: bool = _flag(False, "--check-only", "Check the results, and time nothing.")
     check_against: str | None = _flag(
         None, "--check-against", "Check your kernels against this one, in place of aten.", "IMPL"
+    )
+    overwrites: tuple[str, ...] = _flag(
+        (),
+        "--overwrites",
+        "Let your kernels destroy these inputs; `grad` is the incoming gradient.",
+        "NAME,...",
+    )
+    on: str | None = _flag(
+        None,
+        "--on",
+        "Without a GPU, compile Triton kernels for this card. The default is each log's own.",
+        "CARD",
     )
     in_process: bool = _flag(
         False, "--in-process", "Run without workers, for pdb, ncu and compute-sanitizer."
@@ -94,6 +107,8 @@ class Settings:
                 raise ShapeLogError(f"{setting(name)} is {value:g}; give a number {bounds}")
             if not value >= flag.least:  # NaN too
                 raise ShapeLogError(f"{setting(name)} is {value:g}; give at least {flag.least:g}")
+        if self.on is not None:
+            find_card(self.on)
         if self.timer not in TIMER_CHOICES:
             raise unknown("timer", self.timer, TIMER_CHOICES)
 

@@ -8,6 +8,7 @@ from shapelog.bench.replay.outcomes import (
     CHECK_FAILED,
     Measurement,
     Refused,
+    Scope,
     Status,
     not_judged,
     over_budget,
@@ -35,6 +36,7 @@ class Standing:
     reference_name: str
     need_reference: list[int]  # the user's kernels, which may not go on unchecked
     measurements: list[Measurement]
+    scope: Scope
     turn: Turn | None = None
     is_finished: bool = False
     spoiled: int | None = None  # an implementation whose process must be replaced
@@ -46,10 +48,10 @@ class Standing:
     cut_off_seconds: float | None = None  # a guess, if that call was stopped
 
     @classmethod
-    def at_start(cls, roles: Roles, patience: float) -> "Standing":
+    def at_start(cls, roles: Roles, patience: float, scope: Scope) -> "Standing":
         users = [index for index in roles.checked if roles.impls[index].traits.is_users]
         found = [Measurement() for _ in roles.impls]
-        return cls(patience, list(roles.rows), roles.impls[0].name, users, found)
+        return cls(patience, list(roles.rows), roles.impls[0].name, users, found, scope)
 
     def running(self) -> list[int]:
         return [i for i, found in enumerate(self.measurements) if found.status is Status.OK]
@@ -77,6 +79,8 @@ class Standing:
                 cause = f"{CHECK_FAILED}: {trouble}"
                 self.measurements[index] = not_judged(cause, found.traceback)
             return
+        earlier = self.measurements[turn.impl].launches
+        found.launches = earlier if earlier.count else getattr(trouble, "launches", None) or earlier
         self.measurements[turn.impl] = found
         for other in set(self.running()) & set(self.need_reference) if turn.impl == 0 else ():
             cause = f"{self.reference_name} did not run: {found.reason}"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from shapelog.bench.replay import stats
 from shapelog.bench.replay.checks import Checks
-from shapelog.bench.replay.outcomes import Checked, FirstCall, Measurement
+from shapelog.bench.replay.outcomes import Checked, FirstCall, Measurement, Scope
 from shapelog.bench.replay.pool import Pool
 from shapelog.bench.replay.roles import Roles
 from shapelog.bench.replay.standing import Standing, StartAgain
@@ -36,11 +36,13 @@ class Trial:
         comparisons: int,
         estimate: float,
         roles: Roles | None = None,
+        scope: Scope | None = None,
     ) -> None:
         """`estimate` is the seconds that one call should take."""
         self._pool, self._signature, self._comparisons = pool, signature, comparisons
         roles = roles or Roles.in_order(pool.impls)
-        self.standing = Standing.at_start(roles, pool.settings.timeout + 10 * estimate)
+        scope = scope or Scope(is_timed=not pool.settings.check_only)
+        self.standing = Standing.at_start(roles, pool.settings.timeout + 10 * estimate, scope)
         self._turn = functools.partial(pool.turn, self.standing)
         self._checks = Checks(pool, self.standing, roles.checked)
         self._wall_seconds: dict[int, float] = {}  # kept when the workers are renewed
@@ -67,7 +69,7 @@ class Trial:
         """From the start, with those that are still in the running, until one of them is lost."""
         with contextlib.suppress(StartAgain):
             self._prepare(longest_call, check=True)
-            if not self._pool.settings.check_only:
+            if self.standing.scope.is_timed:
                 self._start_timers()
                 self._sample(sampling)
                 self._checks.after_timing()
@@ -98,7 +100,8 @@ class Trial:
                     with self._turn(loaded[0]) as bench:
                         bench.save_inputs(inputs)
                 with self._turn(index) as bench:
-                    bench.load(self._signature, inputs if loaded else None, self.standing.attempts)
+                    source, standing = inputs if loaded else None, self.standing
+                    bench.load(self._signature, source, standing.attempts, standing.scope)
                 if index not in self.standing.running():
                     continue
                 loaded.append(index)
@@ -109,7 +112,7 @@ class Trial:
                 self._first_call(index, checking)
             if checking and index > 0:
                 self._checks.after_first_call(index)
-        if check and len(pool.impls) > 1:
+        if check and len(pool.impls) > 1 and not self.standing.scope.only_normal:
             self._checks.before_timing()
         pool.share_cores()
 
@@ -118,13 +121,15 @@ class Trial:
         found, compiles = self.measurements[index], self._pool.impls[index].traits.compiles
         with self._turn(index, self.standing.patience * (10 if compiles else 1)) as bench:
             first = self._note_first(index, bench.first_call(index, checking))
-            self.standing.uncharged += first.seconds
+            is_interpreted = first.launches.count > 0
+            spent = first.launches.compile_seconds if is_interpreted else first.seconds
+            self.standing.uncharged += spent
             if compiles and found.compile_seconds is None:
                 found.compile_seconds = first.seconds
 
     def _note_first(self, index: int, first: FirstCall) -> FirstCall:
         found = self.measurements[index]
-        found.reason = first.label
+        found.reason, found.launches = first.label, first.launches
         found.with_forward, found.has_own_backward = first.with_forward, first.has_own_backward
         self.standing.checking_seconds += first.checking_seconds
         return first

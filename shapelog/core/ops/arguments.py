@@ -4,6 +4,8 @@ An imported call may lack an argument, or hold a placeholder for it. Asking for 
 `Unknown`, which is the only error that a rule may end with.
 """
 
+from collections.abc import Collection
+
 from shapelog.core.signature import Signature, TensorSpec, Value
 
 
@@ -54,3 +56,8 @@ class Arguments:
 
     def flag(self, name: str) -> bool:
         return bool(self.integer(name, default=0))
+
+
+def is_among(argument: str, names: Collection[str]) -> bool:
+    """Whether a user's names include this argument. `grad` stands for any incoming gradient."""
+    return argument in names or ("grad" in names and argument.startswith("grad_out"))

@@ -1,8 +1,10 @@
 """One signature's tensors, and each implementation bound to them."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,8 +14,21 @@ from shapelog._torch.error_wordings import card_lacks_op, is_device_limit
 from shapelog._util.errors import ShapeLogError, first_line
 from shapelog.bench.correctness.outcome import Outcome
 from shapelog.bench.correctness.patches import Patches
+from shapelog.bench.interpreter.faults import BadAccess, LaunchFault
+from shapelog.bench.interpreter.rehearsal import rehearse
+from shapelog.bench.interpreter.session import Session
 from shapelog.bench.replay.impls import Impl
-from shapelog.bench.replay.outcomes import FirstCall, Judgement, Reason, Refused, Started, Wrong
+from shapelog.bench.replay.outcomes import (
+    FirstCall,
+    Judgement,
+    Launches,
+    Reason,
+    Refused,
+    Scope,
+    Started,
+    Status,
+    Wrong,
+)
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.worker import environment, instructions, kernels
 from shapelog.bench.replay.worker.case import Case
@@ -30,11 +45,13 @@ from shapelog.bench.timers import (
     WallTimer,
 )
 from shapelog.bench.timers.wall import warm_seconds
+from shapelog.core.cards import find_card
 from shapelog.core.run import is_simulated_process
 from shapelog.core.signature import Signature
 from shapelog.process.workers.imports import imported_files
-from shapelog.rebuild.call import op_of
+from shapelog.rebuild.call import Call, op_of
 from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
+from shapelog.rebuild.reduce import reductions
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
 from shapelog.rebuild.triton_op import TritonOp
 
@@ -50,6 +67,11 @@ def _may_refuse(method: Method) -> Method:
     def wrapper(self: "Bench", *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
+        except LaunchFault as fault:
+            reason = self._with_choice(str(fault)) if isinstance(fault, BadAccess) else str(fault)
+            refusal = fault.refusal(reason)
+            refusal.launches = self._triton.launches
+            raise refusal from fault
         except CannotRebuild as error:
             raise Refused(str(error)) from error
         except CannotTime as error:
@@ -75,6 +97,10 @@ class Bench:
     def __init__(self, impls: Sequence[Impl], settings: Settings) -> None:
         self.impls, self.settings = impls, settings
         self._implementations: dict[int, kernels.Implementation] = {}
+        self._triton = Session(find_card(settings.on) if settings.on else None)
+        self.lifetime = contextlib.ExitStack()
+        if settings.device == "cpu":
+            self.lifetime.enter_context(self._triton.installed())
         self._patches = Patches()  # before any kernel is imported
         self._import_faults: dict[int, str | None] = {}
         # Of the current call, by an implementation's position.
@@ -96,6 +122,7 @@ class Bench:
     def _implementation(self, index: int) -> kernels.Implementation:
         if index not in self._implementations:
             self._implementations[index] = kernels.implement(self.impls[index], self.impls)
+            self._implementations[index].overwrites = bool(self.settings.overwrites)
             if self.impls[index].traits.is_users:
                 self._import_faults[index] = self._patches.undo_import()
         return self._implementations[index]
@@ -125,16 +152,15 @@ class Bench:
         return 2 * size**3 / min(seconds)
 
     @_may_refuse
-    def load(self, signature: Signature, inputs: Path | None, attempt: int) -> None:
+    def load(self, signature: Signature, inputs: Path | None, attempt: int, scope: Scope) -> None:
         """Builds the call. `inputs` holds another interpreter's tensors, to use for ours."""
         self._unload()
+        self._triton.aim_at(scope)
         case = Case(signature, self.impls, self._implementation, self.settings, self._patches)
         op = op_of(signature)
         only_torch = not any(impl.traits.is_users for impl in self.impls)
         is_absent = lacks_kernel(op, case.device) and not kernels.needs_translation(op, case.device)
-        if is_absent and isinstance(op, TritonOp):
-            raise Refused("needs cuda, or TRITON_INTERPRET=1 for Triton's interpreter")
-        if only_torch and is_absent:
+        if only_torch and is_absent and not isinstance(op, TritonOp):
             raise Refused(f"needs {signature.device}")
         case.build(attempt, inputs)
         self.case = case
@@ -168,6 +194,7 @@ class Bench:
         try:
             case.arena.restore_written()
             implementation.in_training = case.signature.in_training
+            self._triton.begin_call(tunes=True)
             kernel = case.kernel(index)
             start = time.perf_counter()
             if not checking:
@@ -188,11 +215,34 @@ class Bench:
         self._refuse_patches(index)
         seconds = case.first_seconds[index]
         added = time.perf_counter() - start - seconds if checking else 0.0
-        has_own_backward = False
-        if kernel.passes and self.impls[index].traits.is_users and not self.settings.check_only:
+        has_own_backward, launches = False, self._triton.launches
+        if kernel.passes and self.impls[index].traits.is_users and self._triton.scope.is_timed:
             has_own_backward = kernel.passes.has_own_backward()
             case.arena.restore()
-        return FirstCall(seconds, kernel.label, added, kernel.with_forward, has_own_backward)
+        passes = kernel.with_forward, has_own_backward
+        return FirstCall(seconds, kernel.label, added, *passes, launches)
+
+    @_may_refuse
+    def rehearse(self, index: int, signature: Signature, scope: Scope) -> Launches:
+        """Compiles the Triton launches of a call that is too large, and tries their edges."""
+
+        def run(call: Call) -> None:
+            kernel = self._implementation(index).bind(call, "cpu")
+            with kernel.context():
+                kernel.run()
+
+        self._unload()
+        self._triton.aim_at(scope)
+        self._implementation(index).in_training = signature.in_training
+        return rehearse(self._triton, signature, run)
+
+    def reductions(self, signature: Signature) -> list[Signature]:
+        return reductions(signature)
+
+    def _with_choice(self, reason: str) -> str:
+        """Adds the configurations that the tuners of the latest call had taken."""
+        chosen = dict.fromkeys(self._triton.chosen)
+        return f"{reason}, with {' and '.join(chosen)}" if chosen else reason
 
     def _refuse_patches(self, index: int, only_clocks: bool = False) -> None:
         if self.impls[index].traits.is_users and (fault := self._patches.undo(only_clocks)):
@@ -209,7 +259,7 @@ class Bench:
     @_may_refuse
     def stop_checking(self) -> None:
         """Puts in normal values, for timing."""
-        if not self.settings.check_only:
+        if self._triton.scope.is_timed:
             self.case.rest()
 
     @_may_refuse
@@ -218,9 +268,16 @@ class Bench:
         return self.case.checker.begin_timed()
 
     @_may_refuse
-    def observe(self, index: int) -> None:
+    def observe(self, index: int, choice: int = 0) -> None:
         """Calls a kernel on the current values, and keeps its outputs."""
+        self._triton.begin_call(choice)
         self.case.outcomes[index] = self.case.observe(index)
+
+    def observe_next_choice(self, index: int) -> bool:
+        """The same, with each Triton tuner's next configuration. False after the last."""
+        if has_more := self._triton.choice + 1 < self._triton.choices:
+            self.observe(index, self._triton.choice + 1)
+        return has_more
 
     @_may_refuse
     def observe_in_timer(self, index: int, values_are_new: bool) -> None:
@@ -245,9 +302,15 @@ class Bench:
     def check(self, index: int, outputs: Path | None) -> Judgement:
         """Compares the kept outputs, or another interpreter's, with the baseline's."""
         if outputs is None:
-            return self.case.judge(index, self.case.outcomes.pop(index))
-        saved = torch.load(outputs, weights_only=True)
-        return self.case.judge(index, [Outcome(*fields) for fields in saved])
+            outcomes = self.case.outcomes.pop(index)
+        else:
+            outcomes = [Outcome(*fields) for fields in torch.load(outputs, weights_only=True)]
+        if self._triton.has_left_out:
+            outcomes = list(map(self.case.checker.with_gaps_filled, outcomes))
+        judgement = self.case.judge(index, outcomes)
+        if judgement.status is Status.WRONG:
+            return replace(judgement, reason=self._with_choice(judgement.reason or ""))
+        return judgement
 
     @_may_refuse
     def survey(self, index: int) -> Survey | None:

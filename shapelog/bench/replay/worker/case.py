@@ -69,7 +69,10 @@ class Case:
         else:
             is_torchs = not self._impls[0].traits.is_users and not is_launch(self.signature.op)
             baseline = Baseline(self._observe_baseline, self._evaluate_baseline, is_torchs)
-            self.checker = Checker(self.signature, device, f"{seed} {attempt}", baseline)
+            overwrites = self._settings.overwrites
+            self.checker = Checker(
+                self.signature, device, f"{seed} {attempt}", baseline, overwrites
+            )
             self.arena = self.checker.arena
 
     def close(self) -> None:
@@ -189,7 +192,7 @@ class Case:
         return self._subject(index, kernel, tap.run, self.arena)
 
     def _copy(self, index: int) -> Subject:
-        arena = Arena(self.arena.values)
+        arena = Arena(self.arena.values, overwrites=self._settings.overwrites)
         kernel = self._implementation(index).bind(arena.call, self.device)
         tap = GraphTap(kernel, arena, functools.partial(self._observation, index))
         self.graph_taps[index] = tap  # the last copy will do, as a graph calls them all alike
@@ -203,7 +206,7 @@ class Case:
         return Subject(
             run=run,
             copy=functools.partial(self._copy, index),
-            restore=arena.restore_written if arena.written else None,
+            restore=arena.restore_written if arena.written or arena.spare else None,
             context=kernel.context,
             footprint=self.signature.footprint,
             traffic=count_bytes(self.signature),

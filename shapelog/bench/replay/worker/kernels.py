@@ -14,6 +14,7 @@ import torch
 
 from shapelog._torch import internals
 from shapelog._util.errors import ShapeLogError, first_line, unknown
+from shapelog._util.trees import map_leaves
 from shapelog.bench.replay.impls import Impl
 from shapelog.bench.replay.outcomes import Refused
 from shapelog.bench.replay.worker import extensions
@@ -53,6 +54,7 @@ class Implementation(abc.ABC):
         # Whether it is compared with an attention function, whose backward call has both passes.
         self.matches_attention = False
         self.in_training = False  # whether a model made the current call as it trained
+        self.overwrites = False  # whether it may destroy some inputs
 
     def bind(self, call: Call, device: str) -> Kernel:
         """Raises `Refused` if it cannot serve this call."""
@@ -148,7 +150,8 @@ class UserFunction(Implementation):
     def _bind(self, call: Call, device: str) -> Kernel:
         if isinstance(call.op, RegionOp):
             self._keywords = set(call.op.keywords)
-            return Kernel.of(call.op.passes(self.function, call.arguments))
+            function = _on_intermediates(self.function) if self.overwrites else self.function
+            return Kernel.of(call.op.passes(function, call.arguments))
         args, kwargs = internals.split_arguments(call.op, call.arguments)
         if not _accepts(self.function, *args, **kwargs):
             args, kwargs = internals.split_arguments(call.op, _without_defaults(call))
@@ -226,6 +229,16 @@ def implement(impl: Impl, others: Sequence[Impl] = ()) -> Implementation:
     implementation = IMPLEMENTATIONS[impl.kind](impl)
     implementation.matches_attention = any(other.traits.is_attention for other in others)
     return implementation
+
+
+def _on_intermediates(function: Callable) -> Callable:
+    """Autograd lets nobody overwrite a leaf, and a model's activations are none."""
+
+    def intermediate(tensor: torch.Tensor) -> torch.Tensor:
+        alias = torch.ops.aten._unsafe_view.default
+        return alias(tensor, tensor.shape) if tensor.requires_grad else tensor
+
+    return lambda *args, **kwargs: function(*map_leaves(torch.Tensor, intermediate, args), **kwargs)
 
 
 def _lacks(argument: str) -> str:

@@ -1,0 +1,103 @@
+"""Checking a call whatever its size: whole if it is small enough, and otherwise reduced."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shapelog.bench.replay.outcomes import Checked, Measurement, Reason, Scope, Status
+from shapelog.bench.replay.pool import Pool
+from shapelog.bench.replay.roles import Roles
+from shapelog.bench.replay.standing import Standing
+from shapelog.bench.replay.trial import Trial
+from shapelog.core.cards import Card
+from shapelog.core.ops.brief import brief
+from shapelog.core.signature import Signature
+from shapelog.process.workers.failures import WorkerFailure
+
+_LAUNCH_SECONDS = 20.0  # for the interpreter, on a reduced call
+
+Findings = list[Measurement]  # by the index of an implementation in `Roles.impls`
+
+
+class AnySize:
+    """Many calls reduce to the same few, so it keeps what each of those showed."""
+
+    def __init__(self, pool: Pool, roles: Roles) -> None:
+        self._pool, self._roles = pool, Roles(roles.impls, range(len(roles.impls)), roles.checked)
+        self._known: dict[tuple[Signature, bool, Scope], Findings] = {}
+        self.uncharged = 0.0  # seconds that went on compiling or failing
+
+    def whole(self, signature: Signature, card: Card | None, seconds: float) -> Trial:
+        """It gives up on a call or a launch that takes longer than `seconds`."""
+        return self._trial(signature, Scope(card, False, launch_seconds=seconds), seconds)
+
+    def reduced(self, signature: Signature, card: Card | None) -> Findings | None:
+        """None if the call has no smaller form."""
+        with self._pool.using(0, self._pool.settings.timeout) as bench:
+            smaller = bench.reductions(signature)
+        if not smaller:
+            return None
+        scope = Scope(card, is_timed=False, is_reduced=True, launch_seconds=_LAUNCH_SECONDS)
+        found = [replace(each) for each in self._values(smaller[0], scope)]
+        launchers = {index for index, each in enumerate(found) if each.launches.count}
+        for call in smaller[1:] if _any_passes(found, self._roles.checked) else ():
+            for index, other in enumerate(self._long_dimension(call, scope)):
+                launchers |= {index} if other.launches.count else set()
+                if found[index].status is Status.OK and _is_fault(other):
+                    found[index] = replace(other)
+        for each in found:
+            if each.checked is not Checked.NONE:
+                each.checked = Checked.REDUCED
+        for index in sorted(launchers):
+            found[index] = self._rehearsed(index, signature, Scope(card, False), found[index])
+        return found
+
+    def _trial(self, signature: Signature, scope: Scope, longest_call: float = math.inf) -> Trial:
+        trial = Trial(self._pool, signature, 1, 0, self._roles, scope)
+        trial.run(0, longest_call)
+        self.uncharged += trial.standing.uncharged
+        return trial
+
+    def _values(self, call: Signature, scope: Scope) -> Findings:
+        key = call, call.in_training, scope
+        if key not in self._known:
+            self._known[key] = found = self._trial(call, scope).measurements
+            for each in filter(_is_fault, found):
+                each.reason = f"reduced to {brief(call)}, {each.reason}"
+        return self._known[key]
+
+    def _long_dimension(self, call: Signature, scope: Scope) -> Findings:
+        """A sample of each Triton grid will do, but only the whole grid can condemn a kernel."""
+        scope = scope._replace(only_normal=True)
+        found = self._values(call, scope._replace(samples_grid=True))
+        needs_all = (
+            e.launches.count and (_is_fault(e) or e.reason == Reason.TOO_SLOW) for e in found
+        )
+        if not any(needs_all):
+            return found
+        return self._values(call, scope)
+
+    def _rehearsed(
+        self, index: int, signature: Signature, scope: Scope, values: Measurement
+    ) -> Measurement:
+        """What a rehearsal finds goes first, since it is of the logged call."""
+        standing = Standing.at_start(self._roles, self._pool.settings.timeout, scope)
+        try:
+            with self._pool.turn(standing, index) as bench:
+                launches = bench.rehearse(index, signature, scope)
+                self.uncharged += launches.compile_seconds
+                return replace(values, launches=launches)
+        except WorkerFailure as failure:
+            standing.blame(failure)
+        found = standing.measurements[index]
+        if found.status is Status.WRONG:
+            found.checked = Checked.REDUCED
+        return found if _is_fault(found) or not _is_fault(values) else values
+
+
+def _is_fault(found: Measurement) -> bool:
+    return found.status in (Status.WRONG, Status.FAILED)
+
+
+def _any_passes(found: Findings, checked: Sequence[int]) -> bool:
+    return any(found[index].status is Status.OK for index in checked)

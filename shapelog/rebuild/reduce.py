@@ -1,0 +1,196 @@
+"""Smaller calls of the same kind, for one that is too large to check on this machine.
+
+They keep the dtypes, the order and padding of strides, the alignment, and each size's remainder.
+Equal sizes are taken to be one dimension, and a meta kernel says whether the result is a call.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from shapelog._util.errors import ShapeLogError
+from shapelog._util.trees import map_leaves
+from shapelog.capture.infer import infer
+from shapelog.capture.recorder.describe import describe_outputs
+from shapelog.core.ops import count_flops, family_of, named_sizes
+from shapelog.core.ops.triton import is_launch
+from shapelog.core.signature import Mask, Signature, TensorSpec, Value
+from shapelog.rebuild.call import rebuild
+
+Sizes = Mapping[int, int]  # each logged size that changes, and what it becomes
+
+_QUANTA = (4096, 1024, 256, 64, 16, 2)  # a size keeps its remainder by one of these
+_LEAST_SCALAR = 17  # a smaller number among the arguments is more likely an axis than a size
+_NOT_SIZES = ("dim", "ignore_index", "groups", "k")
+
+
+class Limits(NamedTuple):
+    """What makes a call small."""
+
+    elements: int  # of any one tensor
+    flops: int
+    rows: float  # of a tensor, for an op without FLOPs, whose kernel may take a program for each
+
+
+_ALL_SHRUNK = Limits(1 << 21, 1 << 28, 64)
+_ONE_WHOLE = Limits(1 << 22, 1 << 28, math.inf)
+
+
+def reductions(signature: Signature) -> list[Signature]:
+    """First a call that is small all round, then one for each dimension at its full size."""
+    if is_launch(signature.op):  # whose sizes are numbers of unknown meaning
+        return []
+    sizes = _shrink(signature, _ALL_SHRUNK, whole=None)
+    wholes = [_shrink(signature, _ONE_WHOLE, whole=size) for size in sizes]
+    calls = [_resized(signature, each) for each in (sizes, *wholes) if each]
+    return [call for call in dict.fromkeys(calls) if call and _is_small(call, _ONE_WHOLE, slack=8)]
+
+
+def _is_small(signature: Signature, limits: Limits, slack: int = 1) -> bool:
+    tensors = (*signature.input_tensors, *signature.output_tensors)
+    flops = count_flops(signature) or 0
+    rows = 0 if flops else max((math.prod(t.shape[:-1]) for t in tensors), default=0)
+    elements = max((max(t.numel, t.extent) for t in tensors), default=0)
+    return all(n <= slack * most for n, most in zip((elements, flops, rows), limits, strict=True))
+
+
+def _shrink(signature: Signature, limits: Limits, whole: int | None) -> Sizes:
+    """Shrinks the largest dimensions a step at a time, and leaves `whole` as it is."""
+    tensors, named = signature.input_tensors, named_sizes(signature)
+    logged = sorted({size for tensor in tensors for size in tensor.shape}, reverse=True)
+    heads, kv_heads = named.get("heads"), named.get("kv_heads")
+    fixed = {whole, heads, kv_heads, named.get("head_dim"), named.get("head_dim_v")}
+    free = [size for size in logged if size not in fixed]
+    # A kernel is often built for the length of its rows, so that shrinks last.
+    rows = set() if count_flops(signature) else {t.shape[-1] for t in tensors if t.shape}
+    tries = [
+        *itertools.product(_QUANTA[:-1], [size for size in free if size not in rows]),
+        *itertools.product(_QUANTA, free),
+    ]
+    sizes: dict[int, int] = {}
+    current = signature
+    if heads and kv_heads and kv_heads > 2 and whole not in (heads, kv_heads):
+        sizes = {heads: 2 * heads // kv_heads, kv_heads: 2}
+        current = _resized(signature, sizes) or signature
+    for quantum, size in tries:
+        if _is_small(current, limits):
+            break
+        taken = {sizes.get(other, other) for other in logged if other != size}
+        smaller = _smaller(size, quantum, taken)
+        if smaller < sizes.get(size, size) and (
+            found := _resized(signature, sizes | {size: smaller})
+        ):
+            sizes[size], current = smaller, found
+    return sizes
+
+
+def _smaller(size: int, quantum: int, taken: set[int]) -> int:
+    """Sizes that differed stay different, and a power of two stays one."""
+    smaller = quantum + size % quantum
+    while smaller in taken:
+        smaller += smaller if size.bit_count() == 1 else quantum
+    return smaller
+
+
+def _resized(signature: Signature, sizes: Sizes) -> Signature | None:
+    """None if that is no valid call."""
+    logged = {size for tensor in signature.input_tensors for size in tensor.shape}
+    shapes = {tensor.shape for tensor in signature.input_tensors}
+    derived = {  # what views make of the sizes
+        math.prod(part): math.prod(sizes.get(size, size) for size in part)
+        for shape in shapes
+        for start, end in itertools.combinations(range(len(shape) + 1), 2)
+        if math.prod(part := shape[start:end]) not in logged
+    }
+    derived |= {size // 2: new // 2 for size, new in sizes.items() if size // 2 not in logged}
+
+    def resize(value: Any, in_list: bool = False) -> Any:
+        if isinstance(value, TensorSpec):
+            return _resized_tensor(value, sizes)
+        if isinstance(value, tuple):
+            return tuple(resize(item, len(value) > 2 or in_list) for item in value)
+        is_size = type(value) is int and (value >= _LEAST_SCALAR or (in_list and value > 4))
+        return sizes.get(value, derived.get(value, value)) if is_size else value
+
+    try:
+        inputs = tuple((n, v if n in _NOT_SIZES else resize(v)) for n, v in signature.inputs)
+        region = signature.region
+        if region is not None:
+            steps = tuple(
+                step._replace(args=tuple(map(resize, step.args))) for step in region.steps
+            )
+            members = [
+                replace(
+                    call,
+                    inputs=tuple(
+                        (n, _resized_member(v, {**derived, **sizes})) for n, v in call.inputs
+                    ),
+                )
+                for call in signature.members
+                if count_flops(call)
+            ]
+            region = replace(
+                region, steps=steps, members=tuple((m.op, m.to_json()) for m in members)
+            )
+        found = replace(signature, inputs=inputs, region=region)
+        return replace(found, outputs=_outputs(found))
+    except (RuntimeError, AssertionError, IndexError, ValueError, ShapeLogError):
+        return None  # meta kernels are Python, and refuse in all these ways
+
+
+def _resized_member(value: Value, sizes: Sizes) -> Value:
+    return _resized_tensor(value, sizes) if isinstance(value, TensorSpec) else value
+
+
+def _outputs(signature: Signature) -> tuple[Value, ...]:
+    call = rebuild(signature, "meta")
+    if signature.region is not None or family_of(signature.op) == "view":
+        outputs = describe_outputs(call.run())
+    else:
+        outputs = describe_outputs(infer(call.op, call.arguments, signature.device))
+    return map_leaves(TensorSpec, lambda spec: replace(spec, device=signature.device), outputs)
+
+
+def _resized_tensor(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
+    if spec.strides is None:
+        raise ValueError("only dense tensors shrink")
+    shape = tuple(sizes.get(size, size) for size in spec.shape)
+    strides, old_end, new_end = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (spec.strides[dim], spec.shape[dim])):  # type: ignore[index]
+        stride = spec.strides[dim]
+        if stride and spec.shape[dim] == 1:
+            strides[dim] = new_end if stride > 1 else 1
+        elif stride:
+            if (gap := stride - old_end) < 0:
+                raise ValueError("its elements overlap")
+            strides[dim] = new_end + min(gap, 64 + gap % 64)
+            old_end, new_end = stride * spec.shape[dim], strides[dim] * shape[dim]
+    summary = spec.summary
+    if summary and shape != spec.shape:
+        summary = replace(summary, distinct=False)
+    mask = spec.mask and _resized_mask(spec.mask, spec.shape, shape)
+    return replace(
+        spec, shape=shape, strides=tuple(strides), summary=summary, mask=mask, groups=None
+    )
+
+
+def _resized_mask(mask: Mask, old: tuple[int, ...], new: tuple[int, ...]) -> Mask:
+    def scaled(keys: int) -> int:
+        return round(keys * new[-1] / old[-1])
+
+    def diagonal(offset: int | None) -> int | None:
+        from_end = None if offset is None else offset - (old[-1] - old[-2])
+        return None if from_end is None else scaled(from_end) + new[-1] - new[-2]
+
+    spans = mask.spans and tuple(
+        (scaled(a), max(scaled(b), scaled(a) + 1)) for a, b in mask.spans[: new[0]]
+    )
+    return replace(
+        mask,
+        lowest=diagonal(mask.lowest),
+        highest=diagonal(mask.highest),
+        spans=spans,
+        documents=None,
+    )
