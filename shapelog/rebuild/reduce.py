@@ -21,7 +21,8 @@ from shapelog.rebuild.call import rebuild
 
 Sizes = Mapping[int, int]  # each logged size that changes, and what it becomes
 
-_QUANTA = (4096, 1024, 256, 64, 16, 2)  # a size keeps its remainder by one of these
+# A size keeps its remainder by one of these.
+_QUANTA, _ROW_QUANTA = (256, 128, 64, 16, 2), (4096, 1024, 256, 64, 16, 2)
 _LEAST_SCALAR = 17  # a smaller number among the arguments is more likely an axis than a size
 _NOT_SIZES = ("dim", "ignore_index", "groups", "k")
 
@@ -34,18 +35,41 @@ class Limits(NamedTuple):
     rows: float  # of a tensor, for an op without FLOPs, whose kernel may take a program for each
 
 
-_ALL_SHRUNK = Limits(1 << 21, 1 << 28, 64)
+_ALL_SHRUNK = Limits(1 << 21, 1 << 29, 64)
 _ONE_WHOLE = Limits(1 << 22, 1 << 28, math.inf)
+_FAITHFUL = Limits(1 << 25, 1 << 34, math.inf)
 
 
-def reductions(signature: Signature) -> list[Signature]:
+class Reduction(NamedTuple):
+    """A kernel may rely on sizes that its tiles divide, so a fault in `call` needs confirming."""
+
+    call: Signature
+    control: Signature | None  # the same, with the dimension that it keeps whole shrunk too
+    faithful: Signature | None  # a larger one, whose sizes keep their remainders by 256
+
+
+def reductions(signature: Signature) -> list[Reduction]:
     """First a call that is small all round, then one for each dimension at its full size."""
     if is_launch(signature.op):  # whose sizes are numbers of unknown meaning
         return []
-    sizes = _shrink(signature, _ALL_SHRUNK, whole=None)
-    wholes = [_shrink(signature, _ONE_WHOLE, whole=size) for size in sizes]
-    calls = [_resized(signature, each) for each in (sizes, *wholes) if each]
-    return [call for call in dict.fromkeys(calls) if call and _is_small(call, _ONE_WHOLE, slack=8)]
+
+    def small(sizes: Sizes, limits: Limits) -> Signature | None:
+        call = _resized(signature, sizes) if sizes else None
+        return call if call and _is_small(call, limits, slack=8) else None
+
+    def faithful(whole: int | None) -> Signature | None:
+        return small(_shrink(signature, _FAITHFUL, 256, whole), _FAITHFUL)
+
+    shrunk = _shrink(signature, _ALL_SHRUNK, 128, whole=None)
+    if (first := small(shrunk, _ONE_WHOLE)) is None:
+        return []
+    found = {first: Reduction(first, None, faithful(None))}
+    for size in shrunk:
+        others = _shrink(signature, _ONE_WHOLE, 16, size)
+        if call := small(others, _ONE_WHOLE):
+            control = _resized(signature, {**others, size: shrunk[size]})
+            found.setdefault(call, Reduction(call, control, faithful(size)))
+    return list(found.values())
 
 
 def _is_small(signature: Signature, limits: Limits, slack: int = 1) -> bool:
@@ -56,33 +80,36 @@ def _is_small(signature: Signature, limits: Limits, slack: int = 1) -> bool:
     return all(n <= slack * most for n, most in zip((elements, flops, rows), limits, strict=True))
 
 
-def _shrink(signature: Signature, limits: Limits, whole: int | None) -> Sizes:
-    """Shrinks the largest dimensions a step at a time, and leaves `whole` as it is."""
+def _shrink(signature: Signature, limits: Limits, quantum: int, whole: int | None) -> Sizes:
+    """Every size but `whole` keeps its remainder by `quantum`, or by less if that is too large.
+
+    Sizes go by their order among the arguments, so that many calls shrink to the same one.
+    """
     tensors, named = signature.input_tensors, named_sizes(signature)
-    logged = sorted({size for tensor in tensors for size in tensor.shape}, reverse=True)
+    logged = dict.fromkeys(size for tensor in tensors for size in tensor.shape)
     heads, kv_heads = named.get("heads"), named.get("kv_heads")
     fixed = {whole, heads, kv_heads, named.get("head_dim"), named.get("head_dim_v")}
     free = [size for size in logged if size not in fixed]
     # A kernel is often built for the length of its rows, so that shrinks last.
     rows = set() if count_flops(signature) else {t.shape[-1] for t in tensors if t.shape}
-    tries = [
-        *itertools.product(_QUANTA[:-1], [size for size in free if size not in rows]),
-        *itertools.product(_QUANTA, free),
-    ]
+    rounds = [(q, [n for n in free if n not in rows]) for q in _QUANTA[:-1] if q <= quantum]
+    rounds += [(q, free) for q in _ROW_QUANTA]
     sizes: dict[int, int] = {}
     current = signature
     if heads and kv_heads and kv_heads > 2 and whole not in (heads, kv_heads):
         sizes = {heads: 2 * heads // kv_heads, kv_heads: 2}
         current = _resized(signature, sizes) or signature
-    for quantum, size in tries:
+    for quantum, chosen in rounds:
+        taken: set[int] = set()
+        for size in chosen:
+            smaller = _smaller(size, quantum, taken)
+            if smaller < sizes.get(size, size) and (
+                found := _resized(signature, sizes | {size: smaller})
+            ):
+                sizes[size], current = smaller, found
+            taken.add(sizes.get(size, size))
         if _is_small(current, limits):
             break
-        taken = {sizes.get(other, other) for other in logged if other != size}
-        smaller = _smaller(size, quantum, taken)
-        if smaller < sizes.get(size, size) and (
-            found := _resized(signature, sizes | {size: smaller})
-        ):
-            sizes[size], current = smaller, found
     return sizes
 
 

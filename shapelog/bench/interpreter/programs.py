@@ -27,6 +27,8 @@ Grid = tuple[int, int, int]
 
 _LIBDEVICES = ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice")
 _LOOP_ENDS = 2  # the iterations at each end of a long loop that a rehearsal runs
+_INITS = {kind: kind.__init__ for kind in (tl.block_type, tl.tensor)}
+_fields: dict[Any, dict[str, Any]] = {}  # of the types and tensors that those have made
 _builder = numerics.Builder()
 _semantic = TritonSemantic(_builder)
 
@@ -149,6 +151,8 @@ class Programs:
             patch(interpreter, "interpreter_semantic", _semantic)
             patch(interpreter, "_get_np_dtype", numerics.numpy_dtype)
             patch(interpreter.ReduceOps, "sum", numerics.wide_sum)
+            patch(tl.block_type, "__init__", _init_block_type)
+            patch(tl.tensor, "__init__", _init_tensor)
             for language in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base):
                 interpreter._patch_builtin(language, _builder, self._scope)
             interpreter._patch_lang_tensor(tl.tensor, self._scope)
@@ -196,6 +200,22 @@ class Programs:
         kind = numerics.numpy_dtype(dtype)
         for step in steps:
             yield tl.tensor(interpreter.TensorHandle(np.array([step], kind), dtype), dtype)
+
+
+def _init_block_type(block: Any, element: Any, shape: Any) -> None:
+    """Working these fields out again would be a third of the interpreter's time."""
+    key = element.name, *map(int, shape)
+    if key not in _fields:
+        _INITS[tl.block_type](block, element, shape)
+        _fields[key] = vars(block)
+    vars(block).update(_fields[key])
+
+
+def _init_tensor(tensor: Any, handle: Any, kind: Any) -> None:
+    if kind.name not in _fields:
+        _INITS[tl.tensor](tensor, None, kind)
+        _fields[kind.name] = dict(vars(tensor))
+    vars(tensor).update(_fields[kind.name], handle=handle)
 
 
 class _Namespace:

@@ -1,8 +1,9 @@
 """Checking a call whatever its size: whole if it is small enough, and otherwise reduced."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from shapelog.bench.replay.outcomes import Checked, Measurement, Reason, Scope, Status
 from shapelog.bench.replay.pool import Pool
@@ -13,6 +14,9 @@ from shapelog.core.cards import Card
 from shapelog.core.ops.brief import brief
 from shapelog.core.signature import Signature
 from shapelog.process.workers.failures import WorkerFailure
+
+if TYPE_CHECKING:
+    from shapelog.rebuild.reduce import Reduction
 
 _LAUNCH_SECONDS = 20.0  # for the interpreter, on a reduced call
 
@@ -38,10 +42,10 @@ class AnySize:
         if not smaller:
             return None
         scope = Scope(card, is_timed=False, is_reduced=True, launch_seconds=_LAUNCH_SECONDS)
-        found = [replace(each) for each in self._values(smaller[0], scope)]
+        found = list(map(replace, self._confirmed(smaller[0], self._values, scope)))
         launchers = {index for index, each in enumerate(found) if each.launches.count}
-        for call in smaller[1:] if _any_passes(found, self._roles.checked) else ():
-            for index, other in enumerate(self._long_dimension(call, scope)):
+        for reduction in smaller[1:] if _any_passes(found, self._roles.checked) else ():
+            for index, other in enumerate(self._confirmed(reduction, self._long_dimension, scope)):
                 launchers |= {index} if other.launches.count else set()
                 if found[index].status is Status.OK and _is_fault(other):
                     found[index] = replace(other)
@@ -50,6 +54,20 @@ class AnySize:
                 each.checked = Checked.REDUCED
         for index in sorted(launchers):
             found[index] = self._rehearsed(index, signature, Scope(card, False), found[index])
+        return found
+
+    def _confirmed(
+        self, reduction: "Reduction", check: Callable[[Signature, Scope], Findings], scope: Scope
+    ) -> Findings:
+        """A fault that the shrinking may have caused is tried again on the faithful call."""
+        found = list(check(reduction.call, scope))
+        for index in (index for index, each in enumerate(found) if _is_fault(each)):
+            control = reduction.control and check(reduction.control, scope)[index]
+            if control and not _is_fault(control):
+                continue
+            again = reduction.faithful and check(reduction.faithful, scope)[index]
+            if control or (again and again.status is not Status.SKIPPED):
+                found[index] = again or Measurement(Status.SKIPPED)
         return found
 
     def _trial(self, signature: Signature, scope: Scope, longest_call: float = math.inf) -> Trial:

@@ -57,7 +57,8 @@ class Checks:
         """Its results are judged, and then those of each other choice that its tuners have."""
         with self._counting():
             self._judge(index)
-            has_more = self._standing.measurements[index].launches.count > 0
+            launches = self._standing.measurements[index].launches
+            has_more = launches.count > 0 and not self._standing.scope.only_normal
             while has_more and index in self._candidates():
                 with self._turn(index) as bench:
                     has_more = bench.observe_next_choice(index)

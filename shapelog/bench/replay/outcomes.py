@@ -74,7 +74,7 @@ class Scope(NamedTuple):
     card: Card | None = None  # the one that the call's log names
     is_timed: bool = True
     is_reduced: bool = False  # if so, Triton compiles nothing: it would specialise another way
-    only_normal: bool = False  # whether the other kinds of input are left out
+    only_normal: bool = False  # whether other kinds of input, and other tunings, are left out
     samples_grid: bool = False  # whether Triton's interpreter runs only some programs of a grid
     launch_seconds: float = math.inf  # that the interpreter may take
 

@@ -51,7 +51,7 @@ from shapelog.core.signature import Signature
 from shapelog.process.workers.imports import imported_files
 from shapelog.rebuild.call import Call, op_of
 from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
-from shapelog.rebuild.reduce import reductions
+from shapelog.rebuild.reduce import Reduction, reductions
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
 from shapelog.rebuild.triton_op import TritonOp
 
@@ -194,7 +194,7 @@ class Bench:
         try:
             case.arena.restore_written()
             implementation.in_training = case.signature.in_training
-            self._triton.begin_call(tunes=True)
+            self._triton.begin_call(tunes=not self._triton.scope.only_normal)
             kernel = case.kernel(index)
             start = time.perf_counter()
             if not checking:
@@ -236,7 +236,7 @@ class Bench:
         self._implementation(index).in_training = signature.in_training
         return rehearse(self._triton, signature, run)
 
-    def reductions(self, signature: Signature) -> list[Signature]:
+    def reductions(self, signature: Signature) -> list[Reduction]:
         return reductions(signature)
 
     def _with_choice(self, reason: str) -> str:
