@@ -22,7 +22,7 @@ from shapelog.rebuild.call import rebuild
 Sizes = Mapping[int, int]  # each logged size that changes, and what it becomes
 
 # A size keeps its remainder by one of these.
-_QUANTA, _ROW_QUANTA = (256, 128, 64, 16, 2), (4096, 1024, 256, 64, 16, 2)
+_QUANTA, _ROW_QUANTA = (256, 128, 64, 16), (4096, 1024, 256, 128)
 _LEAST_SCALAR = 17  # a smaller number among the arguments is more likely an axis than a size
 _NOT_SIZES = ("dim", "ignore_index", "groups", "k")
 
@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
     elements: int  # of any one tensor
     flops: int
-    rows: float  # of a tensor, for an op without FLOPs, whose kernel may take a program for each
+    rows: float  # of a tensor, as a kernel may take a program for each; a matrix counts as four
 
 
 _ALL_SHRUNK = Limits(1 << 21, 1 << 29, 64)
@@ -75,7 +75,8 @@ def reductions(signature: Signature) -> list[Reduction]:
 def _is_small(signature: Signature, limits: Limits, slack: int = 1) -> bool:
     tensors = (*signature.input_tensors, *signature.output_tensors)
     flops = count_flops(signature) or 0
-    rows = 0 if flops else max((math.prod(t.shape[:-1]) for t in tensors), default=0)
+    counts = (4 * math.prod(t.shape[:-2]) if flops else math.prod(t.shape[:-1]) for t in tensors)
+    rows = max(counts, default=0)
     elements = max((max(t.numel, t.extent) for t in tensors), default=0)
     return all(n <= slack * most for n, most in zip((elements, flops, rows), limits, strict=True))
 
@@ -91,15 +92,18 @@ def _shrink(signature: Signature, limits: Limits, quantum: int, whole: int | Non
     fixed = {whole, heads, kv_heads, named.get("head_dim"), named.get("head_dim_v")}
     free = [size for size in logged if size not in fixed]
     # A kernel is often built for the length of its rows, so that shrinks last.
-    rows = set() if count_flops(signature) else {t.shape[-1] for t in tensors if t.shape}
-    rounds = [(q, [n for n in free if n not in rows]) for q in _QUANTA[:-1] if q <= quantum]
-    rounds += [(q, free) for q in _ROW_QUANTA]
+    rows = set() if count_flops(signature) else {t.shape[-1] for t in tensors if t.shape[1:]}
+    others, lengths = ([n for n in free if (n in rows) == is_row] for is_row in (False, True))
+    rounds = [(q, others) for q in _QUANTA if q <= quantum]
+    rounds += [*((q, lengths) for q in _ROW_QUANTA), (2, others)]
     sizes: dict[int, int] = {}
     current = signature
     if heads and kv_heads and kv_heads > 2 and whole not in (heads, kv_heads):
         sizes = {heads: 2 * heads // kv_heads, kv_heads: 2}
         current = _resized(signature, sizes) or signature
     for quantum, chosen in rounds:
+        if chosen is lengths and _is_small(current, limits._replace(rows=math.inf)):
+            continue
         taken: set[int] = set()
         for size in chosen:
             smaller = _smaller(size, quantum, taken)
@@ -131,7 +135,8 @@ def _resized(signature: Signature, sizes: Sizes) -> Signature | None:
         for start, end in itertools.combinations(range(len(shape) + 1), 2)
         if math.prod(part := shape[start:end]) not in logged
     }
-    derived |= {size // 2: new // 2 for size, new in sizes.items() if size // 2 not in logged}
+    halves = {size // 2: sizes.get(size, size) // 2 for size in logged if size % 2 == 0}
+    derived |= {half: new for half, new in halves.items() if half not in logged}
 
     def resize(value: Any, in_list: bool = False) -> Any:
         if isinstance(value, TensorSpec):
@@ -139,7 +144,10 @@ def _resized(signature: Signature, sizes: Sizes) -> Signature | None:
         if isinstance(value, tuple):
             return tuple(resize(item, len(value) > 2 or in_list) for item in value)
         is_size = type(value) is int and (value >= _LEAST_SCALAR or (in_list and value > 4))
-        return sizes.get(value, derived.get(value, value)) if is_size else value
+        resized = sizes.get(value, derived.get(value, value)) if is_size else value
+        if is_size and not in_list and halves.get(value, resized) != resized:
+            raise ValueError("it may be one size, or where a slice halves another")
+        return resized
 
     try:
         inputs = tuple((n, v if n in _NOT_SIZES else resize(v)) for n, v in signature.inputs)

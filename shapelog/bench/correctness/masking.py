@@ -27,6 +27,8 @@ _SOFTMAXES = OpSet("_softmax _log_softmax _safe_softmax logsumexp")
 # Their `output` still holds scores when it is altered. A saved rule then normalises it.
 _SOFTMAX_GRADIENTS = OpSet("_softmax_backward_data _log_softmax_backward_data")
 _CLASS_SCORES = OpSet("nll_loss_forward nll_loss2d_forward fused::cross_entropy.")
+# Twice the image tokens that Chameleon masks. A vocabulary's padding lies at its other end.
+_MOST_LEADING_CLASSES = 1 << 14
 
 
 def alteration(signature: Signature) -> Callable[[Draft], None] | None:
@@ -71,7 +73,9 @@ def _mask_rows(name: str, draft: Draft) -> None:
 def _mask_classes(draft: Draft) -> None:
     scores, target = draft.get("logits", draft.get("self")), draft["target"]
     dim = min(scores.dim() - 1, 1)
-    stretches = _stretches(scores.size(dim))
+    stretches = [
+        (min(start, _MOST_LEADING_CLASSES), end) for start, end in _stretches(scores.size(dim))
+    ]
     # Targets move into their rows' stretches, so that the other blocks hold only -inf.
     places = target.long().flatten().clone()
     is_counted = places != losses.ignore_index(draft)

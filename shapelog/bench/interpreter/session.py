@@ -17,7 +17,7 @@ from shapelog.bench.replay.outcomes import Compiled, Launches, Reason, Scope
 from shapelog.capture.simulator.contents import make_unknown
 from shapelog.capture.triton_launches.driver import driver_for
 from shapelog.capture.triton_launches.importing import after_import
-from shapelog.core.cards import CARDS, Card, short_name
+from shapelog.core.cards import CARDS, Card
 from shapelog.process.workers.serve import report
 
 _SAMPLE_SECONDS = 0.05  # of each launch
@@ -124,11 +124,16 @@ class Session:
             report()
 
     def _blame_card(self, build: Callable[[Card], object], fault: CannotLaunch) -> None:
-        """A log's card is only a guess at the user's, so what a newer one can run is skipped."""
-        for card in () if self._named_card else map(CARDS.__getitem__, _NEWER_CARDS):
+        """A log's card is only a guess at the user's, so what needs a later one is skipped."""
+        newer = [name for name in _NEWER_CARDS if CARDS[name].sm > self.card.sm]
+        able = []
+        for name in () if self._named_card else newer:
             with contextlib.suppress(CannotLaunch):
-                if card.sm > self.card.sm and build(card):
-                    raise CannotJudge(f"{fault}; {setting('on', short_name(card))} can run it")
+                build(CARDS[name])
+                able.append(name)
+        if able:  # if the newest cannot run it, its need is not for a later generation
+            kind = CannotJudge if able[-1] == newer[-1] else CannotLaunch
+            raise kind(f"{fault}; {setting('on', able[0])} can run it")
 
     def _tune(self, tuner: Any, _: Callable, /, *args: Any, warmup: bool, **kwargs: Any) -> None:
         """Nothing can be timed, so each call takes the next of the configurations that fit."""
