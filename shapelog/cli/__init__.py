@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> int:
         if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
             raise unknown("command", arguments[0], _COMMANDS)
         with spelling_flags(), showing_notes():
-            status = app(arguments, prog_name="shapelog", standalone_mode=False)
+            status = app(arguments, prog_name="shapelog", standalone_mode=False, obj=arguments)
         sys.stdout.flush()
         return status or 0
     except ShapeLogError as error:

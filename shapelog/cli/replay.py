@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import shlex
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.globs import split_list
@@ -29,6 +30,7 @@ IMPL_HELP = (
     "FILE.cu:FUNCTION or python:PATH. Repeat it to compare; the first is the baseline."
 )
 _LISTS = [field.name for field in dataclasses.fields(Settings) if field.type == tuple[str, ...]]
+_LONGEST_ADVISED_SECONDS = 1800
 Markdown = Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")]
 
 
@@ -56,6 +58,7 @@ def _takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 @options.reads_logs
 @_takes_settings
 def replay(
+    context: Context,
     read: options.Reader,
     settings: Settings,
     ops: options.Ops,
@@ -78,6 +81,7 @@ def replay(
     from shapelog.bench.replay.impls import parse_impl
     from shapelog.bench.replay.plan import Replay
     from shapelog.query.ranking import choose
+    from shapelog.report import glance
     from shapelog.report.rerun import rerun_command
     from shapelog.report.results import failure_evidence, records, replay_table
     from shapelog.report.summary import replay_summary
@@ -88,6 +92,9 @@ def replay(
     job = Replay(choice.calls, impls, settings)
     for text in (*choice.notes, *_warnings(job)):
         note(printable(text))
+    is_bare = settings == Settings() and not any((impl, top, cover, shard, out, markdown, json))
+    if is_bare and job.settings.device == "cpu" and len(job.calls) > glance.MOST_ROWS:
+        return _glance(job, shlex.join(["shapelog", *context.obj]))
     file = None if out is None else ResultsFile(out, job, selected.path)
     results, interrupted = _collect(job, file.saving() if file else job.results())
     results = job.in_order(results)
@@ -107,6 +114,21 @@ def replay(
         results, [*tripped_gates(job, results), *(file.complaints() if file else ())]
     )
     return 130 if interrupted else status
+
+
+def _glance(job: "Replay", command: str) -> int:
+    """One screen, in a few seconds."""
+    from shapelog.report import glance
+    from shapelog.report.results import failure_evidence
+
+    job.settings = dataclasses.replace(job.settings, budget=glance.BUDGET_SECONDS)
+    with closing(job.results()) as batches:
+        rows = list(glance.first_rows(batches))
+    results = [result for _, result in rows]
+    emit(glance.glance_lines(rows, job.calls, command))
+    emit(failure_evidence(results))
+    note(f"timed on {job.environment['device_name']}; --top N or --budget SECONDS times more")
+    return _exit_status(results, ())
 
 
 def _warnings(job: "Replay") -> list[str]:
@@ -156,6 +178,8 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
     if left_out := {result.key for result in results if result.over_budget}:
         needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget, 1):.2g}")
         remedy = f"--budget {needed:.0f} includes them"
+        if needed > _LONGEST_ADVISED_SECONDS:
+            remedy = "choose fewer with --top or --where, or raise --budget"
         if on_cpu and not job.settings.dtype:
             remedy += "; --dtype fp32 is quicker on most CPUs"
         note(f"left out {plural(len(left_out), 'signature')} for time; {remedy}")

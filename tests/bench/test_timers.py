@@ -113,7 +113,7 @@ class FakePool(Pool):
     def restart(self, index):
         self.restarts += 1
 
-    def load(self, signature, inputs, attempt):
+    def load(self, signature, inputs, attempt, scope):
         self.timers.clear()
 
     def nothing(self, *_):

@@ -1,5 +1,6 @@
 """Building a launch for a card, and reading what the build needs of it."""
 
+import contextlib
 import functools
 import re
 import subprocess
@@ -27,7 +28,7 @@ def build(kernel: Any, warm_up: Callable[[], Any], config: str, card: Card) -> C
     """`warm_up` is Triton's own launch without its last step, so it specialises as that would."""
     name = kernel.fn.__name__
     try:
-        with driver_for(card):
+        with driver_for(card), contextlib.redirect_stdout(None):  # a failing ptxas has it print
             built = warm_up()
     except Exception as error:  # the front end, the passes and ptxas each have their own kinds
         cause = f"{name} does not compile for the {short_name(card)}: {_cause(kernel, error)}"
@@ -74,7 +75,7 @@ def _cause(kernel: Any, error: BaseException) -> str:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error) or type(error).__name__
     place = f", at line {kernel.def_file_line_number + line - 1}" if line else ""
-    return first_line(text, 200) + place
+    return first_line(text.partition("`ptxas` stderr:\n")[2] or text, 200) + place
 
 
 @functools.cache

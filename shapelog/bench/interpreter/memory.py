@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shapelog.bench.interpreter.faults import BadAccess, CannotJudge, TooSlow
@@ -48,6 +49,7 @@ class Memory:
         self.program = 0  # the number of the one that is running, from 1
         self.is_guessing = False  # whether an address may rest on integers that are made up
         self.uses_atomics = False
+        self.falls_short = False  # whether a sampled grid has too few programs to fill a tensor
         self.race: BadAccess | None = None
 
     def address_of(self, name: str, tensor: Tensor) -> int:
@@ -107,15 +109,23 @@ class Memory:
         """The tensors that a hollow launch has left unknown, or that a real one has stored to."""
         return [o.tensor for o in self._operands if o.values is None or o.writers is not None]
 
-    def mark_unwritten(self) -> None:
-        """After only some programs have run, makes NaNs of all that the others might write."""
+    def mark_unwritten(self, programs: int) -> None:
+        """After only some programs have run, makes NaNs of all that the others might write.
+
+        The edges of a grid should reach a tensor's last element, so that one is left to be judged.
+        """
         for operand in self._operands:
-            if operand.writers is None:
+            if (writers := operand.writers) is None:
                 continue
             if self.uses_atomics or not operand.tensor.is_floating_point():
                 raise TooSlow
-            kind = np.dtype(f"i{operand.size // len(operand.writers)}")
-            operand.elements(kind)[operand.writers == 0] = -1  # a NaN in every float dtype
+            kind = np.dtype(f"i{operand.size // len(writers)}")
+            operand.elements(kind)[:-1][writers[:-1] == 0] = -1  # a NaN in every float dtype
+            if not writers[-1]:
+                last = operand.tensor.data[(-1,) * operand.tensor.dim()]
+                last.copy_(last.float().nan_to_num(torch.finfo(last.dtype).max / 32))
+                most = np.bincount(writers)[1:].max(initial=0)
+                self.falls_short |= bool(most * programs < operand.tensor.numel())
 
     def _reach(
         self, pointers: np.ndarray, mask: np.ndarray, dtype: np.dtype, verb: str

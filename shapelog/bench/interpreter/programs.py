@@ -65,7 +65,7 @@ class Programs:
                 if done >= len(edges) and time.monotonic() > end:
                     break
         if done < count:
-            self._memory.mark_unwritten()
+            self._memory.mark_unwritten(count)
         return done < count
 
     def rehearse(self, arguments: dict[str, Any]) -> None:

@@ -102,6 +102,7 @@ class Session:
                     make_unknown(tensor)
             elif self.scope.samples_grid:
                 self.has_left_out |= launch.run_some(arguments, _SAMPLE_SECONDS)
+                self.launches.falls_short |= space.falls_short
             else:
                 launch.run_all(arguments)
 

@@ -85,7 +85,7 @@ class AnySize:
         return self._known[key]
 
     def _long_dimension(self, call: Signature, scope: Scope) -> Findings:
-        """A sample of each Triton grid will do, but only the whole grid can condemn a kernel."""
+        """A sample of each Triton grid will do, but a fault is tried again on the whole grid."""
         scope = scope._replace(only_normal=True)
         found = self._values(call, scope._replace(samples_grid=True))
         needs_all = (
@@ -93,7 +93,10 @@ class AnySize:
         )
         if not any(needs_all):
             return found
-        return self._values(call, scope)
+        return [
+            part if part.launches.falls_short and whole.reason == Reason.TOO_SLOW else whole
+            for part, whole in zip(found, self._values(call, scope), strict=True)
+        ]
 
     def _rehearsed(
         self, index: int, signature: Signature, scope: Scope, values: Measurement

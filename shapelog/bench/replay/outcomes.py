@@ -98,6 +98,7 @@ class Launches:
     compiled: list[Compiled] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)  # why a tuner would drop a configuration
     compile_seconds: float = 0.0
+    falls_short: bool = False  # whether a grid that was sampled is too small to fill its output
 
 
 @dataclass(frozen=True)
