@@ -25,7 +25,7 @@ def open_logs(path: str | Path | None = None) -> dict[str, Counter[Signature]]:
 
     Returns:
         For each overload, such as `"aten.mm.default"`, the calls of each of its signatures.
-        `construct_input` turns a signature into tensors. Fused patterns, such as
+        `construct_input` turns a signature into tensors. Regions, such as
         `"fused.rms_norm"`, can be looked up by name, but iterating leaves them out.
 
     Raises:
@@ -38,7 +38,7 @@ def open_logs(path: str | Path | None = None) -> dict[str, Counter[Signature]]:
         _, entries = read_foreign(source)
         calls = [(entry.signature, entry.count) for entry in entries]
     else:
-        selected = select(source, Selection(ops="all,fused"))
+        selected = select(source, Selection(ops="all,fused,region"))
         calls = [(stats.signature, stats.count) for stats in selected.call_stats()]
     logs = Logs()
     for signature, count in calls:

@@ -81,3 +81,8 @@ def lacks_meta_kernel(error: Exception) -> bool:
 def is_cuda_library_error(error: Exception) -> bool:
     """Whether the runtime or one of NVIDIA's libraries failed, and not one of torch's checks."""
     return isinstance(error, RuntimeError) and bool(_CUDA_LIBRARY.search(str(error)))
+
+
+def lacks_derivative(error: Exception) -> bool:
+    """Whether autograd has no formula for one of the calls that it is to differentiate."""
+    return re.search(r"derivative for .* is not implemented", str(error)) is not None

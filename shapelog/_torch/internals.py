@@ -10,6 +10,8 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from shapelog._util.trees import leaves
+
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 
@@ -127,6 +129,13 @@ def _schema_parameters(op: OpOverload) -> tuple[Parameter, ...]:
     )
 
 
+def written_tensors(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Those of a call's arguments that the op changes in place."""
+    given = enumerate(parameters(op) if isinstance(op, OpOverload) else ())
+    chosen = [args[n] if n < len(args) else kwargs.get(p.name) for n, p in given if p.written]
+    return leaves(torch.Tensor, chosen)
+
+
 def split_arguments(op: Op, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Arguments by name as `args` and `kwargs`, positional wherever the schema allows."""
     keywords, positional = dict(arguments), []
@@ -194,6 +203,9 @@ def running_autograd_node() -> int:
     """The sequence number of the node that a backward pass is running, or -1."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else node._sequence_nr()
+
+
+GRADIENT_ACCUMULATOR = 2**64 - 1  # the sequence number of the nodes that set `.grad`
 
 
 def in_fake_mode() -> bool:
@@ -324,6 +336,26 @@ def answering_is_capturing(answer: Callable[[], bool]) -> AbstractContextManager
 
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def around_module_calls(wrapper: Callable[..., Any]) -> AbstractContextManager:
+    """Each call of a module becomes `wrapper(proceed, module, *args, **kwargs)`."""
+    from unittest import mock
+
+    proceed = torch.nn.Module._call_impl
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(proceed, module, *args, **kwargs)
+
+    return mock.patch.object(torch.nn.Module, "_call_impl", call)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the memory of a wrapper such as a DTensor, or else itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for p in parts if isinstance(p, torch.Tensor) for inner in inner_tensors(p)]
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

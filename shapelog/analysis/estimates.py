@@ -229,7 +229,8 @@ def _listing_order(run: dict[str, Any]) -> tuple:
 def selection_notes(selected: Selected, selection: Selection) -> list[str]:
     """What the estimates of a selection leave out: calls that it filters, and runs that failed."""
     notes = []
-    if selection.ops != "all" or selection.phase or selection.input_dtype or selection.where:
+    of_calls = selection.phase, selection.input_dtype, selection.module, selection.where
+    if selection.ops != "all" or any(of_calls):
         calls = plural(round(selected.counts_per_step.sum()), "selected call")
         notes.append(f"the times cover only the {calls}, while a peak is that of the whole step")
     return notes + failure_notes(failed_runs(selected, selection))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shapelog.core.cards import CARDS, card_named
-from shapelog.core.ops import family_of
+from shapelog.core.ops import count_flops
 from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature, TensorSpec
 from shapelog.query.calls import CallStats
@@ -32,14 +32,14 @@ def savings(selected: Selected, calls: Sequence[CallStats]) -> list[Saving]:
     """For these regions of `selected`, in their order.
 
     One kernel must at least read each input and write each output as fast as a copy does, and
-    take as long as the region's GEMMs.
+    take as long as the region's GEMMs, convolutions and attention.
     """
     if not calls:
         return []
     bounds, owners = [], []  # first a copy for each region, then any GEMMs
     for place, stats in enumerate(calls):
         if stats.flops:
-            products = [call for call in stats.signature.members if family_of(call.op) == "gemm"]
+            products = [call for call in stats.signature.members if count_flops(call)]
             bounds += products
             owners += [place] * len(products)
     copies = [_copy(stats.bytes or 0) for stats in calls]

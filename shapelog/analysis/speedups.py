@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from shapelog._util.errors import ShapeLogError
 from shapelog._util.spelling import setting
 from shapelog._util.text import plural
-from shapelog.core.ops.regions import FUSED, is_backward
+from shapelog.core.ops.regions import REGION_FAMILIES, is_backward
 from shapelog.costmodel.calls import Array
 from shapelog.query.select import Selected
 from shapelog.store.derive import parse_call
@@ -134,7 +134,7 @@ def _add_forward_passes(selected: Selected, found: Sequence["Result | None"], ti
     if not calls:
         return
     spare = calls.copy()
-    may_train = pc.is_in(rows["family"], pa.array(["sdpa", FUSED.name]))
+    may_train = pc.is_in(rows["family"], pa.array(["sdpa", *REGION_FAMILIES]))
     for place in np.flatnonzero(may_train.to_numpy()).tolist():
         op, args = rows["op"][place].as_py(), rows["args"][place].as_py()
         signature = parse_call(selected.path, op, args, None).signature

@@ -1,6 +1,7 @@
 """The `import` and `export` commands."""
 
 import dataclasses
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -65,12 +66,13 @@ def export(
         Path,
         Option(
             metavar="FILE",
-            help="Write them to this file; for kernelbench, it can also be a folder.",
+            help="Write them to this file, or for a format of problems to this folder.",
         ),
     ],
     top: Annotated[
         int | None, Option(min=1, metavar="N", help="Export only the N greatest signatures.")
     ] = None,
+    cover: options.Cover = None,
     by: Annotated[RankBy, Option(help="Rank the signatures by this total.")] = RankBy.TIME,
     imports: options.Imports = None,
 ) -> None:
@@ -79,19 +81,26 @@ def export(
 
     from shapelog._util.text import plural
     from shapelog.interop.exporting import export
-    from shapelog.query.ranking import ranked
+    from shapelog.query.ranking import most_important, ranked
     from shapelog.query.select import DETAILS
 
     inputs = options.import_cost_rules(imports)
     selected = read(ops, without=DETAILS)
-    calls = ranked(selected.call_stats(), by).calls
+    calls = selected.call_stats()
+    if cover is not None:
+        covering, notes = most_important(calls, ops, None, cover)
+        calls = covering.calls
+        for text in notes:
+            note(text)
+    calls = ranked(calls, by).calls
     if top is not None and top < len(calls):
         note(f"exporting {top:,} of {len(calls):,} signatures, by {by}")
         calls = calls[:top]
     inputs += selected.files
+    step_us = replace(selected, rows=selected.rows.select(["run"])).whole_steps_us
     del selected  # the other columns make room for torch, which most formats import
     pyarrow.default_memory_pool().release_unused()
-    left_out = export(calls, format, out, inputs)
+    left_out = export(calls, format, out, inputs, step_us)
     for reason, count in left_out.most_common():
         note(f"left out {count:,}: {reason}")
     note(f"wrote {plural(len(calls) - left_out.total(), 'signature')} to {out}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from shapelog._util.errors import ShapeLogError
+from shapelog._util.globs import split_list
 from shapelog.cli import options
 from shapelog.cli.output import emit, note, print_json, with_progress
 from shapelog.core.cards import CARDS
@@ -21,6 +22,10 @@ Device = Annotated[
     str, Option(metavar="D", help=f"Run on auto, cuda, cpu, sim, {_SIMULATED} or sim:cpu.")
 ]
 OpFilter = Annotated[str | None, Option("--ops", metavar="OPS", help="Keep only these ops.")]
+Regions = Annotated[
+    str | None,
+    Option(metavar="CLASS,...", help="Also log each call of these modules' classes as a region."),
+]
 Values = Annotated[
     bool, Option(help="Keep summaries of the values in integer tensors and attention masks.")
 ]
@@ -102,6 +107,7 @@ def harvest(
         Option(metavar="N,...", help="Run language models as one of N tensor-parallel ranks."),
     ] = None,
     ops: OpFilter = None,
+    regions: Regions = None,
     values: Values = True,
     jobs: Annotated[
         int | None,
@@ -145,6 +151,7 @@ def harvest(
     settings = CollectSettings(
         folder=logs,
         ops=ops,
+        regions=tuple(split_list(regions or "")),
         values=values,
         jobs=jobs,
         timeout=timeout,
@@ -254,6 +261,7 @@ def record(
     ] = None,
     device: Device = "auto",
     ops: OpFilter = None,
+    regions: Regions = None,
     values: Values = True,
     timeout: Annotated[
         float | None,
@@ -279,6 +287,7 @@ def record(
     settings = CollectSettings(
         folder=logs,
         ops=ops,
+        regions=tuple(split_list(regions or "")),
         values=values,
         timeout=timeout,
         force=force,

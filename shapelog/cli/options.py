@@ -86,6 +86,7 @@ _FILTERS = {
     "seq_len": ("N,...", "Keep only runs with these sequence lengths."),
     "tp": ("N,...", "Keep only runs with these tensor-parallel sizes; 1 means unsplit."),
     "input_dtype": ("DTYPES", "Keep only calls with an input of these dtypes, such as bf16."),
+    "module": ("GLOB", "Keep only the calls made inside these modules, such as 'layers.*.mlp'."),
     "where": ("TESTS", "Keep only calls whose sizes pass these tests, such as 'm>=64,n%8!=0'."),
     "suite": ("NAMES", "Keep only the runs of these suites."),
     "gpu": ("GLOB", "Keep only runs on this GPU, such as '*H100*'; `none` means the CPU."),

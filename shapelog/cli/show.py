@@ -42,6 +42,7 @@ def show(
     from shapelog.core.cards import find_card
     from shapelog.query.notes import time_notes
     from shapelog.query.ranking import most_important, ranked
+    from shapelog.query.regions import are_regions
     from shapelog.query.select import DETAILS, is_id
     from shapelog.report import logs
 
@@ -65,7 +66,7 @@ def show(
         for text in notes:
             note(text)
         shown = options.rows_shown(top, True, len(rows), "signatures, by time")
-    if rows and rows.calls.are_of_family("fused").all():
+    if rows and rows.calls.any_row(are_regions(rows.calls.rows)).all():
         _show_regions(selected, rows, shown, by, json, is_id(ops or ""))
     elif json:
         unpriced = logs.unpriced_ids(selected)

@@ -1,7 +1,9 @@
 """What passes between a harvest and its workers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shapelog.collect.suites import Request, Suite
 from shapelog.core.run import Entry, Run
@@ -16,6 +18,7 @@ class Recording:
     device: str
     simulated: bool
     ops: str | None = None
+    regions: tuple[str, ...] = ()  # the classes of modules that are logged as regions
     values: bool = True
 
 
@@ -54,6 +57,7 @@ class CollectSettings:
 
     folder: Path
     ops: str | None = None
+    regions: tuple[str, ...] = ()  # the classes of modules that are logged as regions
     values: bool = True
     jobs: int | None = None
     timeout: float | None = None
@@ -61,3 +65,17 @@ class CollectSettings:
     force: bool = False
     allow_writes: bool = False  # lets code that we did not write reach the files, though simulated
     allow_network: bool = False  # likewise for servers
+
+    def recording(self, device: str, simulated: bool) -> Recording:
+        shared: dict[str, Any] = {"ops": self.ops, "regions": self.regions, "values": self.values}
+        return Recording(device=device, simulated=simulated, **shared)
+
+
+def missing_regions(classes: Iterable[str], entries: Iterable[Entry]) -> list[str]:
+    """A note for each class, other than a glob, of which no module was logged."""
+    logged = {entry.signature.op for entry in entries}
+    return [
+        f"no region.{name} was logged, as no module of that class ran eagerly"
+        for name in classes
+        if name.isidentifier() and f"region.{name}" not in logged
+    ]

@@ -5,8 +5,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from shapelog.core.ops import count_flops, family_of
 from shapelog.core.signature import Signature
@@ -20,13 +21,42 @@ def is_simulated_process() -> bool:
     return SIMULATED_VARIABLE in os.environ
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A place in a program, and how many of an entry's calls it made."""
+class Place(NamedTuple):
+    """Where in a program a call comes from. A backward call has the place of its forward call."""
 
     module: str | None  # the innermost, by its path in the model
     source: str | None  # `FILE:LINE` of the innermost frame outside torch
+
+
+NOWHERE = Place(None, None)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A `Place`, and how many of an entry's calls it made."""
+
+    module: str | None
+    source: str | None
     count: int
+    count_per_step: float | None = None  # as in `Entry`
+
+    @property
+    def place(self) -> Place:
+        return Place(self.module, self.source)
+
+
+class Holding(NamedTuple):
+    """Memory of one kind that one place had made, and that was still held at the peak."""
+
+    kind: str  # weights, gradients, optimizer, activations or other
+    module: str | None  # with `*` for each layer's number
+    source: str | None
+    bytes: int
+
+
+def folded(module: str) -> str:
+    """`layers.3.mlp` gives `layers.*.mlp`."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
 
 
 @dataclass(frozen=True)
@@ -74,6 +104,7 @@ class Run:
     steps: int | None = None  # how many whole steps the counts hold; unknown is taken as one
     gpu_peak_bytes: int | None = None  # the most that torch's allocator had handed out
     gpu_reserved_bytes: int | None = None  # the most that it had taken from the driver
+    memory: tuple[Holding, ...] = ()  # what held `gpu_peak_bytes`, as far as that is known
     logged_share: float | None = None  # of a trace's GPU time, how much its rows hold
     caveats: tuple[str, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -138,12 +169,41 @@ def judge_precision(entries: Iterable[Entry]) -> str | None:
 
 
 def calls_and_regions(entries: Iterable[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Fused patterns are made of the other calls, so no sum may have both."""
+    """Regions are made of the other calls, so no sum may have both."""
     calls: list[Entry] = []
     regions: list[Entry] = []
     for entry in entries:
         (regions if entry.is_region else calls).append(entry)
     return calls, regions
+
+
+def counted(entry: Entry, place: Place, count: int, per_step: float | None = None) -> Entry:
+    """The entry of the calls that one place made."""
+    origins = (Origin(*place, count, per_step),)
+    return replace(
+        entry, count=count, module=place.module, count_per_step=per_step, origins=origins
+    )
+
+
+def joined_origins(entries: Iterable[Entry]) -> list[Entry]:
+    """Makes one entry of those that differ only in their origins."""
+    alike: dict[tuple, list[Entry]] = {}
+    for entry in entries:
+        alike.setdefault((entry.signature, entry.phase, entry.tf32), []).append(entry)
+    joined = []
+    for first, *others in alike.values():
+        parts = first, *others
+        per_step = [part.count_per_step for part in parts if part.count_per_step is not None]
+        joined.append(
+            replace(
+                first,
+                count=sum(part.count for part in parts),
+                count_per_step=sum(per_step) if per_step else None,
+                caveats=tuple(sorted({caveat for part in parts for caveat in part.caveats})),
+                origins=tuple(origin for part in parts for origin in part.origins),
+            )
+        )
+    return joined
 
 
 def without_meta(entries: list[Entry]) -> list[Entry]:

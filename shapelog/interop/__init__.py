@@ -1,6 +1,6 @@
 """Other tools' formats, one module each."""
 
-# For each `export --format`, the module here that has its `convert` and `write`.
+# For each `export --format`, the module here that has what `exporting` asks for.
 EXPORTERS = {
     "operatorbench": "operatorbench",
     "tritonbench": "tritonbench",
@@ -9,4 +9,6 @@ EXPORTERS = {
     "csv": "spreadsheet",
     "script": "script",
     "kernelbench": "kernelbench",
+    "flashinfer": "flashinfer",
+    "sol-execbench": "sol_execbench",
 }

@@ -1,8 +1,6 @@
 """KernelBench's problem files, each with a `Model`, `get_inputs` and `get_init_inputs`."""
 
-import re
-
-from shapelog.core.ops.brief import SHORT_ID, main_dtype, short_op
+from shapelog.core.ops.brief import as_word, main_dtype, problem_name
 from shapelog.core.ops.regions import is_backward
 from shapelog.core.signature import Value, tensors_in
 from shapelog.interop.source import NotExpressible
@@ -40,7 +38,7 @@ def convert(stats: CallStats) -> str:
         raise NotExpressible("a KernelBench problem has no backward pass")
     if not signature.input_tensors or not signature.output_tensors:
         raise NotExpressible("a KernelBench problem takes and returns tensors")
-    call, dtype = CallSource(signature), main_dtype(signature)
+    call, dtype = CallSource(signature, as_problem=True), main_dtype(signature)
     # KernelBench casts every input to one float dtype. It leaves a model's integer buffers alone.
     buffers = [t for t in call.inputs if not t.spec.is_floating and t.spec.same_as is None]
     inputs = [t for t in call.inputs if t.spec.is_floating and t.spec.same_as is None]
@@ -52,15 +50,16 @@ def convert(stats: CallStats) -> str:
         *(f"{t.name} = {t.source}" for t in call.inputs if t.spec.same_as is not None),
         *call.body,
     ]
-    if "DEVICE" in call.result:
-        body.append(f"DEVICE = {call.inputs[0].name}.device")
+    if "DEVICE" in "".join([*call.body, call.result]):
+        body.insert(-len(call.body) or len(body), f"DEVICE = {call.inputs[0].name}.device")
     body.append(f"return {call.result}{_first_tensor(signature.outputs)}")
     registered = [f"self.register_buffer({t.name!r}, {t.source})" for t in buffers]
     made = [f"{tensor.name} = {tensor.source}" for tensor in inputs]
+    name = problem_name(signature)
     source = "a simulated run" if stats.simulated else "a run"
     return _PROBLEM.format(
         tensor_function=TENSOR_FUNCTION,
-        title=f"{_name(stats)}, which shapelog logged in {source} with {_word(dtype)} inputs.",
+        title=f"{name}, which shapelog logged in {source} with {as_word(dtype)} inputs.",
         buffers=_indented(registered, 2),
         parameters=", ".join(["self", *(tensor.name for tensor in inputs)]),
         body=_indented(body, 2),
@@ -83,15 +82,6 @@ def _indented(lines: list[str], levels: int) -> str:
     return "".join(f"{'    ' * levels}{line}\n" for line in lines)
 
 
-def _word(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
-
-
-def _name(stats: CallStats) -> str:
-    signature = stats.signature
-    return _word(f"{short_op(signature.op)} {signature.id[:SHORT_ID]} {signature.mask or ''}")
-
-
-def file_name(number: int, stats: CallStats) -> str:
+def files(number: int, stats: CallStats, problem: str) -> dict[str, str]:
     """KernelBench takes the number before the first underscore as the problem's id."""
-    return f"{number}_{_name(stats)}.py"
+    return {f"{number}_{problem_name(stats.signature)}.py": problem}

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shapelog.core.caveats import Caveat
-from shapelog.core.ops.regions import is_backward
+from shapelog.core.ops.regions import PACK, is_backward
 from shapelog.core.signature import Signature
 from shapelog.core.signature.region import GRAD_OUTPUT
-from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource
+from shapelog.interop.torch_source import TENSOR_FUNCTION, CallSource, identifier
 from shapelog.query.calls import CallStats
 
 _HEAD = '''"""Operator calls exported by shapelog. Usage: python THIS_FILE [cuda|cpu]"""
@@ -41,7 +41,8 @@ def convert(stats: CallStats) -> str:
     lines = [*call.imports, *(f"{tensor.name} = {tensor.source}" for tensor in call.inputs)]
     result = call.result
     if signature.region is not None and is_backward(signature):
-        names = signature.region.requires_grad
+        names = list(map(identifier, signature.region.requires_grad))
+        result += "[0]" if signature.region.steps[-1].function == PACK else ""
         lines += [f"{name}.requires_grad_()" for name in names]
         result = f"torch.autograd.grad({result}, [{', '.join(names)}], {GRAD_OUTPUT})"
     lines += [*call.body, f"return {result}"]

@@ -3,6 +3,7 @@
 It holds only numbers, `repr`s and names that have been resolved, so a log cannot add code.
 """
 
+import keyword
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,28 +14,38 @@ from torch import Tensor
 from shapelog._torch import internals
 from shapelog._torch.tensors import distinct_part
 from shapelog._util.trees import leaves
-from shapelog.core.ops.regions import PICK, STEP_FUNCTIONS
+from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.regions import PACK, PICK, STEP_FUNCTIONS
 from shapelog.core.ops.triton import is_launch
-from shapelog.core.signature import Signature, Symbol, TensorSpec, Value
-from shapelog.core.signature.region import Step
+from shapelog.core.signature import Signature, Symbol, TensorSpec, Value, tensors_in
+from shapelog.core.signature.region import Step, variable
 from shapelog.interop.source import NotExpressible
-from shapelog.rebuild.call import Call, InvalidInputs, rebuild
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import InvalidInputs, rebuild
 from shapelog.rebuild.inputs import rules_for
+from shapelog.rebuild.resolve import resolve_op
+from shapelog.rebuild.rules.fused import weight_scale
 from shapelog.rebuild.tensors import make_tensor
 
 _LITERAL_ELEMENTS = 4096  # integer tensors up to this size are written out
+_LONGEST_AXIS_NUMBER = 16
+_PLAIN_ATTENTION = OpSet(
+    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu"""
+)
 _SURVEYED_BYTES = 32 << 20
 _SURVEYED_INTEGERS = 1 << 21  # drawing one takes some 30 bytes, whatever its dtype
 
 # What the source calls to make a tensor. It expects a `DEVICE`.
 TENSOR_FUNCTION = '''def tensor(
-    shape, strides, dtype, offset=0, device=DEVICE, room=0, between=None, ends=False, values=None
+    shape, strides, dtype, offset=0, device=DEVICE, room=0, between=None, ends=False, values=None,
+    scale=1,
 ):
     """Normal values, uniform ones `between` two bounds (with both `ends`), or the given ones."""
     extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))
     size = max(offset + extent, room)
     if between is None:
-        flat = torch.randn(size)
+        flat = torch.randn(size).mul_(scale)
     elif dtype.is_floating_point:
         flat = torch.empty(size, dtype=torch.float64).uniform_(*between)
     else:
@@ -56,13 +67,18 @@ class Input:
     name: str
     spec: TensorSpec
     source: str  # the expression that makes it
+    values: Tensor | None  # valid ones, if normal values will not do and they are few enough
+    is_normal: bool  # whether its values are drawn from a standard normal
 
 
 class CallSource:
     """`inputs` are made first. Then `body` computes `result` from them."""
 
-    def __init__(self, signature: Signature, as_logged: bool = False) -> None:
-        """With `as_logged`, integers follow the log even where they are not valid."""
+    def __init__(self, signature: Signature, as_logged: bool = False, as_problem: bool = False):
+        """With `as_logged`, integers follow the log even where they are not valid.
+
+        With `as_problem`, sizes are read from the inputs, and attention names no backend.
+        """
         if is_launch(signature.op):
             raise NotExpressible("a Triton launch needs its kernel, which a log does not hold")
         if any(tensor.layout != "strided" for tensor in signature.input_tensors):
@@ -73,16 +89,18 @@ class CallSource:
         self._tensors = leaves(Tensor, call.arguments)
         self.inputs: list[Input] = []
         self.imports = ["import torchvision"] if signature.op.startswith("torchvision.") else []
+        self.body: list[str] = []
+        self._as_problem, self._signature = as_problem, signature
         if signature.region is None:
             texts = {name: self._text(value) for name, value in signature.inputs}
-            self.body: list[str] = []
-            arguments = _argument_list(*internals.split_arguments(call.op, texts))
-            self.result = f"torch.ops.{call.op}({arguments})"
+            self.result = self._call(call.op, texts, call.arguments)
             return
         for name, value in signature.inputs:
             if isinstance(value, TensorSpec):
-                self._add_input(name, value)
-        self.body = [f"{step.result} = {self._step(step)}" for step in signature.region.steps]
+                self._add_input(identifier(name), value, name in signature.region.weights)
+            elif any(tensors_in(value)):
+                self.body.append(f"{identifier(name)} = {self._text(value)}")
+        self.body += [f"{step.result} = {self._step(step)}" for step in signature.region.steps]
         self.result = signature.region.steps[-1].result
 
     def _step(self, step: Step) -> str:
@@ -90,19 +108,52 @@ class CallSource:
         kwargs = {name: self._text(value) for name, value in step.kwargs}
         if step.function == PICK:
             return f"{args[0]}[{args[1]}]"
+        if step.function == PACK:
+            return f"({', '.join(args)},)"
+        if step.function not in STEP_FUNCTIONS:
+            op = resolve_op(step.function)
+            names = [parameter.name for parameter in internals.parameters(op)]
+            given = dict(zip(names, step.args, strict=False), **dict(step.kwargs))
+            assert self._signature.region is not None
+            picks = (s.args for s in self._signature.region.steps if s.function == PICK)
+            needs_more = any(args[0] == variable(step.result) and args[1] for args in picks)
+            texts = dict(zip(names, args, strict=False), **kwargs)
+            return self._call(op, texts, None if needs_more else given)
         owner, _, method = STEP_FUNCTIONS[step.function].partition(".")
         if owner == "Tensor":
             return f"{args[0]}.{method}({_argument_list(args[1:], kwargs)})"
         return f"torch.{STEP_FUNCTIONS[step.function]}({_argument_list(args, kwargs)})"
+
+    def _call(self, op: Any, texts: dict[str, str], given: dict[str, Any] | None) -> str:
+        """`given` is None if more than the first result is needed."""
+        is_attention = str(op) in _PLAIN_ATTENTION and given is not None
+        if not (self._as_problem and is_attention):
+            return f"torch.ops.{op}({_argument_list(*internals.split_arguments(op, texts))})"
+        options: dict[str, str] = {
+            name: texts[name] for name in ("dropout_p", "is_causal", "scale") if name in texts
+        }
+        options["attn_mask"] = texts.get("attn_bias") or texts.get("attn_mask") or "None"
+        operands = [texts[name] for name in ("query", "key", "value")]
+        options["enable_gqa"] = f"{operands[0]}.size(1) != {operands[1]}.size(1)"
+        function = "torch.nn.functional.scaled_dot_product_attention"
+        return f"({function}({_argument_list(operands, options)}),)"
+
+    def _size(self, size: Value) -> str:
+        """So that a problem's answer can be checked on smaller inputs too."""
+        if self._as_problem and type(size) is int and size > _LONGEST_AXIS_NUMBER:
+            for tensor in self.inputs:
+                if size in tensor.spec.shape:
+                    return f"{tensor.name}.size({tensor.spec.shape.index(size)})"
+        return self._text(size)
 
     def _text(self, value: Value) -> str:
         match value:
             case TensorSpec():
                 return self._add_input(f"t{len(self.inputs)}", value)
             case tuple():
-                return f"[{', '.join(map(self._text, value))}]"
+                return f"[{', '.join(map(self._size, value))}]"
             case Symbol("variable", name):
-                return name
+                return identifier(name)
             case Symbol("device", device):
                 return "DEVICE" if device == self._device else repr(device)
             case Symbol():
@@ -115,27 +166,44 @@ class CallSource:
                 return repr(value)
         return "None"  # a generator: any other object has already been refused
 
-    def _add_input(self, name: str, spec: TensorSpec) -> str:
-        source = self._tensor(spec) if spec.same_as is None else self.inputs[spec.same_as].name
-        self.inputs.append(Input(name, spec, source))
+    def _add_input(self, name: str, spec: TensorSpec, is_weight: bool = False) -> str:
+        built, values = self._tensors[len(self.inputs)], self._value_options(spec, is_weight)
+        if spec.same_as is None:
+            source = self._tensor(spec, built, values)
+        else:
+            source = self.inputs[spec.same_as].name
+        known = built if values.keys() - {"scale"} and not built.is_meta else None
+        self.inputs.append(Input(name, spec, source, known, not values))
         return name
 
-    def _tensor(self, spec: TensorSpec) -> str:
+    def _value_options(self, spec: TensorSpec, is_weight: bool) -> dict[str, Any]:
         built = self._tensors[len(self.inputs)]
+        if is_weight and (scale := weight_scale(spec)) != 1:
+            return {"scale": float(f"{scale:.3g}")}
+        if not built.is_meta:
+            return _values(distinct_part(built))
+        if spec.summary is not None:
+            return _logged_values(spec)
+        if not spec.is_floating and not spec.dtype.startswith("c"):
+            return {"between": (0, int(self._as_logged or spec.dtype == "b8"))}  # 0 is any index
+        return {}
+
+    def _tensor(self, spec: TensorSpec, built: Tensor, values: dict[str, Any]) -> str:
         options: dict[str, Any] = {"offset": spec.offset // spec.itemsize or None}
         options["device"] = spec.device if spec.device != self._device else None
         stored = built.untyped_storage().nbytes() // built.itemsize
         options["room"] = stored if stored > spec.extent + (options["offset"] or 0) else None
-        if not built.is_meta:
-            options |= _values(distinct_part(built))
-        elif spec.summary is not None:
-            options |= _logged_values(spec)
-        elif not spec.is_floating and not spec.dtype.startswith("c"):
-            options["between"] = 0, int(self._as_logged or spec.dtype == "b8")  # 0 indexes anything
+        options |= values
         given = "".join(
             f", {name}={value!r}" for name, value in options.items() if value is not None
         )
         return f"tensor({spec.shape}, {spec.strides}, torch.{spec.torch_dtype}{given})"
+
+
+def identifier(name: str) -> str:
+    """A variable for a region's input, whose name may be any attribute of a module."""
+    is_taken = keyword.iskeyword(name) or name in ("self", "torch", "tensor", "DEVICE")
+    return f"_{name}" if is_taken or not name.isidentifier() else name
 
 
 def _argument_list(args: list[str], kwargs: dict[str, str]) -> str:

@@ -51,6 +51,7 @@ class CallStats:
     measured_us: float | None = None  # the mean of one call, if a trace measured it
     is_timed_by_measurement: bool = False  # whether `time_share` rests on that
     count_per_step: float = 0.0  # its calls in one step of each run, which is what times count
+    step_us: float = 0.0  # the estimated time of those calls
     in_training: bool = False  # whether it is a forward call of a run that trains
 
     @property
@@ -233,7 +234,9 @@ class CallTable(Sequence[CallStats]):
         for row in rows:
             stats.calls_by_model[row["model"]] += row["count"]
             mean = row["count"] / max(row["steps"] or 1, 1)
-            stats.count_per_step += mean if row["count_per_step"] is None else row["count_per_step"]
+            calls = mean if row["count_per_step"] is None else row["count_per_step"]
+            stats.count_per_step += calls
+            stats.step_us += calls * float(self.times.estimated_us[row["place"]])
             stats.caveats.update(row["caveats"] or ())
             stats.simulated |= row["execution"] == "simulated"
             stats.in_training |= row["phase"] == "forward" and row["run"] in self.training_runs

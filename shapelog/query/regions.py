@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shapelog._util.spelling import setting
 from shapelog.core.cards import Card
-from shapelog.core.ops.regions import backward_of
+from shapelog.core.ops.regions import REGION_FAMILIES, backward_of
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature
 from shapelog.costmodel.calls import Array, Parser
@@ -22,7 +22,7 @@ _ANY_RUN = Run(suite="", model="", device="", execution="")
 
 
 def are_regions(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.is_valid(rows["region_count"])
+    return is_in(rows["family"], REGION_FAMILIES)
 
 
 def in_wanted_phase(

@@ -26,6 +26,7 @@ from shapelog.costmodel.shares import RowTimes, counts_per_step, row_times
 from shapelog.costmodel.times import Workload
 from shapelog.query.calls import CallTable, masks_of
 from shapelog.query.matching import match_models, wanted_sizes
+from shapelog.query.origins import in_modules
 from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
 from shapelog.store.columns import is_in, lists_hold
@@ -37,7 +38,12 @@ from shapelog.store.schema import SCHEMA
 
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run", "phase"]  # read of every row
-_PROVENANCE = ("versions", "source_digest", "origins")  # read only where they are asked for
+_PROVENANCE = (
+    "versions",
+    "source_digest",
+    "origins",
+    "memory",
+)  # read only where they are asked for
 # The columns that neither estimates nor `call_stats` use.
 DETAILS = (*_PROVENANCE, "signature", "module", "kernels", "precision")
 RUN_FILTERS = ("model", "mode", "suite", "gpu", "run")  # the columns that pick runs by name
@@ -59,6 +65,7 @@ class Selection:
     seq_len: str | None = None
     tp: str | None = None
     input_dtype: str | None = None
+    module: str | None = None
     where: str | None = None  # conditions on named sizes: m>=1024,k=768
 
 
@@ -95,6 +102,13 @@ class Selected:
         """The logs that were read, and their statuses."""
         statuses = (self.path / STATUS_FOLDER).glob("*.json")
         return [*files_of(self.path), *statuses]
+
+    def whole_steps_us(self) -> float:
+        """The estimated time of one step of each selected run, with all of its calls."""
+        rows = read_rows(self.path, [name for name in SCHEMA.names if name not in DETAILS])
+        rows = rows.filter(pc.is_in(rows["run"], self.rows["run"].unique()))
+        whole = replace(self, rows=apply_user_rules(self.path, rows))
+        return float(whole.times.estimated_us @ whole.counts_per_step)
 
     def call_stats(self) -> CallTable:
         """Each distinct signature once, the most called first."""
@@ -161,6 +175,8 @@ def select(
     A name is an error if it is absent, both there and in the logs that they are read `beside`.
     """
     _check_row_count(path)
+    if selection.module is not None:
+        without = set(without) - {"module", "origins"}
     columns = [name for name in SCHEMA.names if name not in without]
     sieve, index, notes = _read_named_ops(path, selection, beside, columns)
     run_names = {column: _distinct(index[column]) for column in RUN_FILTERS}
@@ -172,6 +188,9 @@ def select(
             sieve.keep(pc.is_in(sieve.rows[column], sizes))
     if selection.input_dtype is not None:
         sieve.keep(_have_input_dtype(sieve.rows, selection.input_dtype))
+    if selection.module is not None:
+        sieve.rows, partly = in_modules(sieve.rows, selection.module)
+        notes += partly
     sieve.rows = apply_user_rules(path, sieve.rows)
     if selection.where is not None and sieve.rows.num_rows:
         passes, untested = meet_conditions(path, sieve.rows, selection.where)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from shapelog._util.trees import leaves
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.inputs import Draft, rules_for
 from shapelog.rebuild.region_op import RegionOp
@@ -28,21 +28,6 @@ _NOT_DIFFERENTIABLE = ("running_", "save_", "total_weight")
 
 class InvalidInputs(ShapeLogError):
     """Making a call's inputs went wrong: its arguments do not fit together."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """An op with real arguments, by their names in its schema."""
-
-    op: internals.Op
-    arguments: dict[str, Any]
-
-    def run(self) -> Any:
-        return internals.call(self.op, self.arguments)
-
-    def written(self) -> list[Tensor]:
-        parameters = internals.parameters(self.op)
-        return leaves(Tensor, [self.arguments.get(p.name) for p in parameters if p.written])
 
 
 def op_of(signature: Signature) -> internals.Op:

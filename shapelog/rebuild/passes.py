@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shapelog._util.trees import leaves
+
 
 @dataclass(frozen=True)
 class Passes:
@@ -28,7 +30,8 @@ class Passes:
 
     def backward(self, output: Any, gradient: Tensor, retain_graph: bool = False) -> Any:
         """The gradients of the tracked inputs, or the only one."""
-        if not isinstance(output, Tensor) or not output.requires_grad:
+        output = _first_float(output)
+        if output is None or not output.requires_grad:
             raise TypeError(
                 "a backward call needs a result that autograd can differentiate; "
                 "select only the forward phase"
@@ -42,14 +45,18 @@ class Passes:
         """Whether this is the first half of a kernel whose author also wrote the second."""
         if not self.tracked or self.gradient is not None:
             return False
-        output = self.run()
-        if not isinstance(output, Tensor) or not _has_custom_node(output):
+        output = _first_float(self.run())
+        if output is None or not _has_custom_node(output):
             return False
         try:
             self.backward(output, torch.ones_like(output))
         except Exception:  # a custom op has such a node even if it has no backward pass
             return False
         return True
+
+
+def _first_float(results: Any) -> Tensor | None:
+    return next((tensor for tensor in leaves(Tensor, results) if tensor.is_floating_point()), None)
 
 
 def _has_custom_node(output: Tensor) -> bool:

@@ -15,6 +15,7 @@ from shapelog._util.trees import map_leaves
 from shapelog.capture.infer import infer
 from shapelog.capture.recorder.describe import describe_outputs
 from shapelog.core.ops import count_flops, family_of, named_sizes
+from shapelog.core.ops.regions import PICK
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Mask, Signature, TensorSpec, Value
 from shapelog.rebuild.call import rebuild
@@ -154,7 +155,8 @@ def _resized(signature: Signature, sizes: Sizes) -> Signature | None:
         region = signature.region
         if region is not None:
             steps = tuple(
-                step._replace(args=tuple(map(resize, step.args))) for step in region.steps
+                step if step.function == PICK else step._replace(args=tuple(map(resize, step.args)))
+                for step in region.steps
             )
             members = [
                 replace(

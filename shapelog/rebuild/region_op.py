@@ -2,19 +2,21 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shapelog._torch.internals import Parameter, PythonOp, split_arguments
+from shapelog._torch.internals import Parameter, PythonOp, parameters, split_arguments
 from shapelog._util.trees import leaves, map_leaves
-from shapelog.core.ops.regions import PICK, STEP_FUNCTIONS, is_backward
-from shapelog.core.signature import Signature, Symbol, Value
+from shapelog.core.ops.regions import PACK, PICK, READ, STEP_FUNCTIONS, is_backward
+from shapelog.core.signature import Opaque, Signature, Symbol, Value
 from shapelog.core.signature.region import GRAD_OUTPUT, Step
 from shapelog.rebuild.passes import Passes
-from shapelog.rebuild.resolve import CannotRebuild, resolve_symbol
+from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
+from shapelog.rebuild.stand_ins import on_any_device
 
 _STEP_KEYWORDS = ("dtype", "approximate", "memory_format", "sparse_grad", "implicit")
 
@@ -33,29 +35,33 @@ class _Step(NamedTuple):
 
 
 class RegionOp(PythonOp):
-    """A log only picks among `STEP_FUNCTIONS` and gives them numbers, so it cannot add code."""
+    """A log only picks among harmless functions and gives them numbers, so it adds no code."""
 
     def __init__(self, signature: Signature) -> None:
         assert signature.region is not None
         region = signature.region
         self.is_backward = is_backward(signature)
         self.keywords, self.requires_grad = region.keywords, region.requires_grad
+        self._written = written = region.written
         by_name = (*self.keywords, GRAD_OUTPUT)
-        parameters = [
-            Parameter(name, "Any", name not in by_name, None, name in by_name, False)
+        inputs = [
+            Parameter(name, "Any", name not in by_name, None, name in by_name, name in written)
             for name, _ in signature.inputs
         ]
         super().__init__(
-            signature.op, parameters, len(self.requires_grad) if self.is_backward else 1
+            signature.op,
+            inputs,
+            len(self.requires_grad) if self.is_backward else len(signature.outputs),
         )
-        self._positional = [p.name for p in parameters if not p.keyword_only]
+        self._positional = [p.name for p in inputs if not p.keyword_only]
         _check(signature)
         self._steps = _resolved(region.steps)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         values = dict(zip(self._positional, args, strict=True)) | kwargs
         for result, function, operands, options, last_uses in self._steps:
-            values[result] = function(*_filled(operands, values), **options)
+            keywords = dict(zip(options, _filled(options.values(), values), strict=True))
+            values[result] = function(*_filled(operands, values), **keywords)
             for name in last_uses:
                 del values[name]
         return values[self._steps[-1].result]
@@ -72,6 +78,7 @@ class RegionOp(PythonOp):
         given = {**arguments, **tracked}
         gradient = given.pop(GRAD_OUTPUT, None)
         args, kwargs = split_arguments(self, given)
+        function = on_intermediates(function) if self._written else function
         return Passes(functools.partial(function, *args, **kwargs), [*tracked.values()], gradient)
 
     def with_dtypes(self, change: Callable[[torch.dtype], torch.dtype]) -> "RegionOp":
@@ -86,7 +93,17 @@ class RegionOp(PythonOp):
         return changed
 
 
-def _filled(operands: list[Any], values: dict[str, Any]) -> list[Any]:
+def on_intermediates(function: Callable) -> Callable:
+    """Autograd lets nobody overwrite a leaf, and a model's activations are none."""
+
+    def intermediate(tensor: Tensor) -> Tensor:
+        alias = torch.ops.aten._unsafe_view.default
+        return alias(tensor, tensor.shape) if tensor.requires_grad else tensor
+
+    return lambda *args, **kwargs: function(*map_leaves(Tensor, intermediate, args), **kwargs)
+
+
+def _filled(operands: Iterable[Any], values: dict[str, Any]) -> list[Any]:
     filled = []
     for operand in operands:
         if isinstance(operand, _Variable):
@@ -103,15 +120,24 @@ def _check(signature: Signature) -> None:
     region, names = signature.region, [name for name, _ in signature.inputs]
     faults = set(region.keywords + region.requires_grad) - set(names)
     for step in region.steps:
-        used = [symbol.name for symbol in leaves(Symbol, step.args) if symbol.kind == "variable"]
-        faults |= set(used) - set(names)
-        faults |= {step.function} - {*STEP_FUNCTIONS, PICK}
-        faults |= {name for name, _ in step.kwargs if name not in _STEP_KEYWORDS}
+        symbols = leaves(Symbol, (step.args, step.kwargs))
+        faults |= {symbol.name for symbol in symbols if symbol.kind == "variable"} - set(names)
+        if step.function == READ:
+            raise CannotRebuild("its calls depend on values that the module read as it ran")
+        if opaque := leaves(Opaque, (step.args, step.kwargs)):
+            raise CannotRebuild(
+                f"{step.function} takes a {opaque[0].type_name}, which no log holds"
+            )
+        least = 2 if step.function == PICK else 1
+        keywords: Iterable[str] = _STEP_KEYWORDS
+        if "." in step.function:
+            keywords = [parameter.name for parameter in parameters(resolve_op(step.function))]
+        elif step.function not in (*STEP_FUNCTIONS, PICK, PACK) or len(step.args) < least:
+            faults.add(step.function)
+        faults |= {name for name, _ in step.kwargs if name not in keywords}
         names.append(step.result)
-    faults |= {
-        step.function for step in region.steps if len(step.args) < 1 + (step.function == PICK)
-    }
-    faults |= {name for name in names if not name.isidentifier() or names.count(name) > 1}
+    faults |= {name for name, count in Counter(names).items() if count > 1}
+    faults |= {name for name in names if not f"_{name}".isidentifier()}
     if faults or not region.steps:
         unknown = ascii(min(faults, default="nothing"))
         raise CannotRebuild(f"the steps of {signature.op} name {unknown}; upgrade shapelog")
@@ -122,8 +148,8 @@ def _resolved(steps: tuple[Step, ...]) -> list[_Step]:
     used_later: set[str] = set()
     for step in reversed(steps):
         args = list(map(_constant, step.args))
-        used = {variable.name for variable in leaves(_Variable, args)}
         kwargs = {name: _constant(value) for name, value in step.kwargs}
+        used = {variable.name for variable in leaves(_Variable, (args, kwargs))}
         function = _function(step.function)
         resolved.append(_Step(step.result, function, args, kwargs, sorted(used - used_later)))
         used_later |= used
@@ -133,6 +159,10 @@ def _resolved(steps: tuple[Step, ...]) -> list[_Step]:
 def _function(name: str) -> Callable[..., Any]:
     if name == PICK:
         return lambda results, index: results[index]
+    if name == PACK:
+        return lambda *results: results
+    if name not in STEP_FUNCTIONS:
+        return on_any_device(resolve_op(name))
     return functools.reduce(getattr, STEP_FUNCTIONS[name].split("."), torch)  # type: ignore[return-value]
 
 

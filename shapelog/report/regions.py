@@ -1,4 +1,4 @@
-"""What `shapelog show fused` prints."""
+"""What `shapelog show` prints of regions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -57,7 +57,7 @@ def _cells(saving: Saving) -> dict[str, str]:
         direction = "with grad"
     return {
         "id": stats.signature.id[:SHORT_ID],
-        "pattern": stats.signature.op.removeprefix("fused."),
+        "pattern": stats.signature.op.partition(".")[2],
         "pass": direction,
         "calls": f"{stats.count:,}",
         "eager": f"~{duration(saving.eager_us)}",
@@ -69,14 +69,17 @@ def _cells(saving: Saving) -> dict[str, str]:
 
 
 def _inputs(signature: Signature) -> str:
-    keywords = signature.region.keywords if signature.region else ()
+    assert signature.region is not None
+    keywords, weights = signature.region.keywords, signature.region.weights
     words = []
     for name, value in signature.inputs:
-        if isinstance(value, TensorSpec) and name != GRAD_OUTPUT:
+        if name == GRAD_OUTPUT or name in weights[1:]:
+            continue
+        if isinstance(value, TensorSpec):
             words.append(f"{value.dtype}[{','.join(map(str, value.shape))}]")
-        elif name in keywords:
+        elif name in keywords and not weights:
             words.append(f"{name}={value}")
-    return " ".join(words)
+    return " ".join(words) + (f" +{len(weights) - 1}" if weights[1:] else "")
 
 
 def region_details(saving: Saving) -> list[str]:
@@ -84,7 +87,10 @@ def region_details(saving: Saving) -> list[str]:
     signature = saving.stats.signature
     flows_to = signature.region.requires_grad if signature.region else ()
     members = ", ".join(call.op.removeprefix("aten.") for call in signature.members)
+    keywords = signature.region.keywords if signature.region else ()
+    names = [name for name, _ in signature.inputs if name not in (*keywords, GRAD_OUTPUT)]
     return [
+        *wrap(f"your function: f({', '.join([*names, '*', *keywords] if keywords else names)})"),
         *wrap(f"eager calls: {members}"),
         *wrap(f"one fused kernel: at least {duration(saving.fused_us)}, estimated"),
         *wrap(f"gradients flow to: {', '.join(flows_to) or 'nothing'}"),

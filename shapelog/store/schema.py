@@ -15,6 +15,7 @@ from shapelog.core.signature import Signature
 
 FORMAT = 3
 _SHAPES = pa.list_(pa.list_(pa.int64()))
+_PLACE = {"module": pa.string(), "source": pa.string()}
 FORMAT_1 = {
     "id": pa.string(),
     "run": pa.string(),
@@ -60,9 +61,9 @@ ADDED_IN_FORMAT_3 = {
     "logged_share": pa.float64(),
     "tf32": pa.bool_(),
     "count_per_step": pa.float64(),
-    "origins": pa.list_(
-        pa.struct({"module": pa.string(), "source": pa.string(), "count": pa.int64()})
-    ),
+    "origins": pa.list_(pa.struct({**_PLACE, "count": pa.int64(), "count_per_step": pa.float64()})),
+    # Only a run's first call has it.
+    "memory": pa.list_(pa.struct({"kind": pa.string(), **_PLACE, "bytes": pa.int64()})),
 }
 SCHEMA = pa.schema(FORMAT_1 | ADDED_IN_FORMAT_2 | ADDED_IN_FORMAT_3)
 
@@ -86,6 +87,8 @@ def to_table(run: Run, entries: Iterable[Entry]) -> pa.Table:
     shared |= {"run": run.name, "versions": json.dumps(dict(run.versions), sort_keys=True)}
     shared["source_digest"] = run.source
     rows = [shared | _row(entry, run) for entry in entries]
+    first_call = next((row for row in rows if row["region_count"] is None), {})
+    first_call["memory"] = [holding._asdict() for holding in run.memory] or None
     return pa.Table.from_pylist(rows, schema=SCHEMA)
 
 

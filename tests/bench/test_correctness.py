@@ -22,7 +22,8 @@ from shapelog.bench.replay.trial import Trial
 from shapelog.bench.replay.worker.kernels import Kernel
 from shapelog.bench.replay.worker.taps import GraphTap
 from shapelog.core.signature import Signature, TensorSpec, contiguous_strides
-from shapelog.rebuild.call import Call, rebuild
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import rebuild
 
 aten = torch.ops.aten
 X = torch.ones(48, 48)

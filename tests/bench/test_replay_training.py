@@ -10,7 +10,7 @@ from helpers import recorded
 
 from shapelog import ShapeLog
 from shapelog.bench.replay.impls import ATEN, parse_impl
-from shapelog.bench.replay.worker.kernels import implement
+from shapelog.bench.replay.worker.registry import implement
 from shapelog.rebuild.call import rebuild
 
 KERNELS = """

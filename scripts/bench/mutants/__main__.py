@@ -26,7 +26,7 @@ from shapelog.bench.replay.outcomes import Measurement, Status
 from shapelog.bench.replay.pool import InProcessPool
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.trial import Trial
-from shapelog.bench.replay.worker.kernels import implement
+from shapelog.bench.replay.worker.registry import implement
 from shapelog.core.signature import Signature
 from shapelog.rebuild.call import rebuild
 

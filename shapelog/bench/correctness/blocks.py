@@ -11,7 +11,7 @@ from shapelog.bench.correctness import losses
 from shapelog.core.ops import family_of
 from shapelog.core.ops.members import OpSet
 from shapelog.core.signature.region import GRAD_OUTPUT
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.region_op import RegionOp
 
 ELEMENTS_AT_A_TIME = 1 << 24

@@ -25,7 +25,8 @@ from shapelog.bench.correctness.tolerance import ErrorModel
 from shapelog.core.ops import family_of
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call, InvalidInputs, differentiable_inputs, rebuild
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import InvalidInputs, differentiable_inputs, rebuild
 from shapelog.rebuild.devices import is_out_of_memory
 
 # How an op, or a rule that makes its inputs, refuses values that are outside its domain.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shapelog.bench.correctness.results import Values, output_name
 from shapelog.core.ops.members import OpSet
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 
 # torch promises no order among ties for these. It does for `argmax`, `max` and a stable sort.
 _ALONG_A_DIMENSION = OpSet("topk sort kthvalue median.dim nanmedian.dim mode")

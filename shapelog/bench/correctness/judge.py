@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shapelog._util.spelling import setting
-from shapelog.bench.correctness import attention, indices, randomness, results
+from shapelog.bench.correctness import indices, randomness, results
 from shapelog.bench.correctness.blocks import row_blocks
 from shapelog.bench.correctness.closeness import Excess, Expected
 from shapelog.bench.correctness.memory import named_inputs, same_bits, updated_tensors
@@ -20,7 +20,11 @@ from shapelog.bench.correctness.tolerance import ErrorModel
 from shapelog.core.ops import family_of, traits
 from shapelog.core.ops.arguments import is_among
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.attention import (
+    heads_first,
+    is_plain,
+)
+from shapelog.rebuild.bound import Call
 
 _MOST_PROBES = 8
 _HOPELESS = 1000  # times what is allowed; no further probe will excuse it
@@ -169,7 +173,7 @@ class Judge:
 
     def _logsumexp(self, name: str) -> Tensor | None:
         """Attention's, when the baseline is a backend that keeps its own to itself."""
-        if not (self.baseline_is_torchs and attention.is_plain(self.values)):
+        if not (self.baseline_is_torchs and is_plain(self.values)):
             return None
         return self._reference.center[name].to(torch.float32)
 
@@ -254,7 +258,7 @@ class Judge:
         own = wanted.to(center.dtype)
         ignored = target.ignored
         if is_wild(center) or is_wild(wanted):
-            if attention.is_plain(self.values):
+            if is_plain(self.values):
                 ignored = center.isnan() if ignored is None else ignored | center.isnan()
             center = torch.where(own.isfinite() & center.isfinite(), center, own)
         # A kernel may be as far off as torch's own, and a little more by chance.
@@ -315,7 +319,7 @@ class Judge:
         evidence.note_gap("its dropout is checked only by the mean and the size of its noise")
         is_backward = "backward" in self.signature.op
         query, key = (self.values.arguments[name] for name in ("query", "key"))
-        keys = attention.heads_first(self.values, key).size(-2)
+        keys = heads_first(self.values, key).size(-2)
         visible = query.numel() // query.size(-1) * min(keys, query.size(-2)) // 2
         if not randomness.has_steady_noise(self.values, visible):
             is_finite = all(found[output_name(0)].isfinite().all() for found in calls)

@@ -10,8 +10,9 @@ from shapelog._torch.internals import parameters
 from shapelog.bench.correctness import losses, masking
 from shapelog.core.ops import count_flops, family_of
 from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.regions import MODULE
 from shapelog.core.signature import Signature, TensorSpec, tensors_in
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.inputs import Draft
 from shapelog.rebuild.tensors import Fill
 
@@ -89,6 +90,12 @@ def harsh_kinds(signature: Signature, call: Call) -> list[InputKind]:
         return []
     names, dtypes = list(operands), {spec.dtype for spec in operands.values()}
     tiny = replace(_PLAIN, scale=_TINY_IN_FP16 if "f16" in dtypes else _TINY)
+    if signature.region is not None and signature.op in MODULE.members:
+        # Through several layers, harsher values would leave roundings to decide the result.
+        inputs = [name for name in names if name not in signature.region.weights][:1]
+        fills = {"tiny": tiny, "large": replace(_PLAIN, scale=4.0)}
+        plain = dict.fromkeys(names, _PLAIN)
+        return [InputKind(n, (plain | dict.fromkeys(inputs, f),)) for n, f in fills.items()]
     large, offsets = _harsh_values(signature, dtypes)
 
     kinds = [
@@ -99,8 +106,8 @@ def harsh_kinds(signature: Signature, call: Call) -> list[InputKind]:
     ]
     written = [parameter.name for parameter in parameters(call.op) if parameter.written]
     if names[0] in written and len(names) > 1:  # so that no update is lost in rounding
-        fills = dict.fromkeys(names, _PLAIN) | {names[0]: tiny}
-        kinds.append(InputKind(f"tiny `{names[0]}` and normal other", (fills,)))
+        mixed = dict.fromkeys(names, _PLAIN) | {names[0]: tiny}
+        kinds.append(InputKind(f"tiny `{names[0]}` and normal other", (mixed,)))
     return kinds
 
 

@@ -16,7 +16,7 @@ from shapelog.core.ops import family_of
 from shapelog.core.ops.members import OpSet
 from shapelog.core.signature import Signature
 from shapelog.core.signature.region import GRAD_OUTPUT
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.inputs import Draft
 from shapelog.rebuild.tensors import assign
 

@@ -13,12 +13,18 @@ import torch
 from torch import Tensor
 
 from shapelog._torch.tensors import distinct_part
-from shapelog.bench.correctness import attention, losses
+from shapelog.bench.correctness import losses
 from shapelog.core.ops import family_of
 from shapelog.core.ops.attention import MASK_NAMES
 from shapelog.core.ops.members import OpSet
 from shapelog.core.signature import Mask, Signature, TensorSpec
-from shapelog.rebuild.call import Call, op_of
+from shapelog.rebuild.attention import (
+    band_of,
+    heads_first,
+    is_plain,
+)
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import op_of
 from shapelog.rebuild.inputs import Draft
 from shapelog.rebuild.rules.masks import mask_values
 from shapelog.rebuild.tensors import assign
@@ -96,7 +102,7 @@ def _mask_keys(name: str, draft: Draft) -> None:
     """A logged structure stays, since a kernel may rely on it. Only its padding grows."""
     mask, structure = distinct_part(draft[name]), draft.signature.arguments[name].mask
     call = Call(op_of(draft.signature), dict(draft))
-    if not attention.is_plain(call) or mask.dim() < 2 or mask.size(-1) == 1:
+    if not is_plain(call) or mask.dim() < 2 or mask.size(-1) == 1:
         return
     if structure is not None and structure.is_shaped and not structure.biased:
         masked = mask_values(replace(_more_padded(structure), finite=False), mask)
@@ -105,8 +111,8 @@ def _mask_keys(name: str, draft: Draft) -> None:
         _hide(masked, -1, _stretches(mask.size(-1)))
     # Kernels disagree about a query that sees no key, so such a one keeps its old row.
     visible = masked if mask.dtype == torch.bool else masked > torch.finfo(mask.dtype).min / 2
-    queries = attention.heads_first(call, draft["query"]).size(2)
-    band = attention.band_of(call).visible(range(queries), mask.size(-1), mask.device)
+    queries = heads_first(call, draft["query"]).size(2)
+    band = band_of(call).visible(range(queries), mask.size(-1), mask.device)
     sees = (visible & band).any(-1, keepdim=True)
     assign(draft[name], masked.where(sees if mask.size(-2) > 1 else sees.all(-2, True), mask))
 

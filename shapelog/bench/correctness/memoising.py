@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shapelog.bench.correctness.memory import Arena
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 
 _TRIES = 5  # each must show it, so that no pause of the machine can
 _FACTOR = 3  # more than a branch predictor gains from seeing values again

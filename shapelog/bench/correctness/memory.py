@@ -10,7 +10,7 @@ from shapelog._torch import internals
 from shapelog._util.trees import leaves, map_leaves
 from shapelog.core.ops import traits
 from shapelog.core.ops.arguments import is_among
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.tensors import assign
 
 _GUARD_BYTES = 4096  # on each side; a multiple of every allocator's alignment

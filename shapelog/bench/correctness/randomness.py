@@ -13,7 +13,7 @@ from shapelog.bench.correctness.memory import named_inputs, same_bits
 from shapelog.core.ops import family_of
 from shapelog.core.ops.members import OpSet
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 
 DROPOUTS = OpSet("native_dropout _fused_dropout")
 _SWITCHES = ("dropout_p", "dropout", "train", "training")

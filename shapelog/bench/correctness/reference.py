@@ -25,7 +25,10 @@ from shapelog.bench.correctness.memory import (
 from shapelog.bench.correctness.results import Values, named_outputs, without_unused_rows
 from shapelog.core.ops import family_of
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.attention import (
+    is_plain,
+)
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.devices import is_out_of_memory
 from shapelog.rebuild.tensors import assign
 
@@ -88,7 +91,7 @@ class Reference:
         before = {name: tensor.clone() for name, tensor in inputs.items() if id(tensor) in updated}
         if not self.is_wide:
             result = self._baseline(call)
-        elif attention.is_plain(call):
+        elif is_plain(call):
             result = attention.written_out(call, lambda tensor: self._move(tensor, rounding))
         elif blocks.is_loss_of_logits(call):
             result = blocks.loss_in_blocks(call, lambda tensor: self._move(tensor, rounding))

@@ -12,7 +12,10 @@ from shapelog.core.ops.gemm import GROUPED
 from shapelog.core.ops.members import OpSet
 from shapelog.core.ops.outputs import is_defined, is_portable
 from shapelog.core.signature import Signature, TensorSpec
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.attention import (
+    is_plain,
+)
+from shapelog.rebuild.bound import Call
 
 Values = dict[str, Any]  # tensors and numbers, by how a message names them
 
@@ -42,7 +45,7 @@ def named_outputs(signature: Signature, call: Call, result: Any) -> Values:
             named[output_name(index)] = value
     if attention.saves_logsumexp(signature) and len(values) > 1:
         logsumexp = values[1]
-        if type(logsumexp) is Tensor and logsumexp.numel() and attention.is_plain(call):
+        if type(logsumexp) is Tensor and logsumexp.numel() and is_plain(call):
             named[output_name(1)] = attention.unpadded_logsumexp(call, logsumexp)
     return dict(flattened(named))
 
@@ -88,3 +91,12 @@ def form(value: Any) -> str:
     if not isinstance(value, Tensor):
         return "missing" if value is None else type(value).__name__
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} on {value.device.type}"
+
+
+def needed_outputs(signature: Signature) -> list[str]:
+    """Those of the logged tensors that a right kernel must return."""
+    named = {
+        output_name(n): o for n, o in enumerate(signature.outputs) if _is_comparable(signature, n)
+    }
+    tensors = (name for name, value in flattened(named) if isinstance(value, TensorSpec))
+    return [name for name in tensors if name not in statistics(signature)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shapelog.core.ops import count_flops, family_of, family_record
 from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.regions import REGION_FAMILIES
 from shapelog.core.signature import Signature
 
 _FP32_EPS = 2.0**-23
@@ -52,7 +53,7 @@ class ErrorModel:
         specs = [spec for spec in signature.input_tensors if spec.is_floating]
         dtypes = {getattr(torch, s.torch_dtype) for s in specs if s.itemsize > 1 and s.shape}
         self._input_eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
-        kind = "gemm" if self._family == "fused" else self._family
+        kind = "gemm" if self._family in REGION_FAMILIES else self._family
         # cuDNN's setting is on by default, and means nothing to a CPU. Read before any kernel runs.
         tf32 = tf32 or (uses_tf32(kind) and (device == "cuda" or kind in ("gemm", "sdpa")))
         multiplies_fp32 = bool(count_flops(signature)) and self._input_eps == _FP32_EPS
@@ -93,7 +94,7 @@ class ErrorModel:
         """How many numbers are added up for each element of a result."""
         if self._family in _ELEMENTWISE and self._signature.op not in _FOREACH_SUMS:
             return 1
-        if self._family == "fused":  # each sums along a row, or over the rows
+        if self._family in REGION_FAMILIES:  # each sums along a row, or over the rows
             first = self._signature.input_tensors[0]
             lengths = (n for spec in self._signature.input_tensors for n in spec.shape)
             return max([first.numel // max((*first.shape[-1:], 1)), *lengths])

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import shapelog
 from shapelog._util.errors import first_line
 from shapelog.bench.correctness.memory import with_tensors
 from shapelog.bench.interpreter.faults import CannotJudge, LaunchFault
@@ -23,9 +22,10 @@ from shapelog.capture.simulator.contents import make_unknown
 from shapelog.capture.simulator.layout import CPU, Layout
 from shapelog.capture.simulator.mode import Simulator
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call, rebuild
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import rebuild
 
-_NOT_THE_KERNELS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (shapelog, torch))
+_NOT_THE_KERNELS = f"{Path(__file__).parents[2]}/", f"{Path(torch.__file__).parent}/"
 
 
 def rehearse(session: Session, signature: Signature, run: Callable[[Call], Any]) -> Launches:

@@ -10,7 +10,6 @@ from shapelog.bench.replay.pool import Pool
 from shapelog.bench.replay.roles import Roles
 from shapelog.bench.replay.standing import Standing
 from shapelog.bench.replay.trial import Trial
-from shapelog.core.cards import Card
 from shapelog.core.ops.brief import brief
 from shapelog.core.signature import Signature
 from shapelog.process.workers.failures import WorkerFailure
@@ -31,17 +30,17 @@ class AnySize:
         self._known: dict[tuple[Signature, bool, Scope], Findings] = {}
         self.uncharged = 0.0  # seconds that went on compiling or failing
 
-    def whole(self, signature: Signature, card: Card | None, seconds: float) -> Trial:
+    def whole(self, signature: Signature, scope: Scope, seconds: float) -> Trial:
         """It gives up on a call or a launch that takes longer than `seconds`."""
-        return self._trial(signature, Scope(card, False, launch_seconds=seconds), seconds)
+        return self._trial(signature, scope._replace(launch_seconds=seconds), seconds)
 
-    def reduced(self, signature: Signature, card: Card | None) -> Findings | None:
+    def reduced(self, signature: Signature, logged: Scope) -> Findings | None:
         """None if the call has no smaller form."""
         with self._pool.using(0, self._pool.settings.timeout) as bench:
             smaller = bench.reductions(signature)
         if not smaller:
             return None
-        scope = Scope(card, is_timed=False, is_reduced=True, launch_seconds=_LAUNCH_SECONDS)
+        scope = logged._replace(is_reduced=True, launch_seconds=_LAUNCH_SECONDS)
         found = list(map(replace, self._confirmed(smaller[0], self._values, scope)))
         launchers = {index for index, each in enumerate(found) if each.launches.count}
         for reduction in smaller[1:] if _any_passes(found, self._roles.checked) else ():
@@ -52,8 +51,11 @@ class AnySize:
         for each in found:
             if each.checked is not Checked.NONE:
                 each.checked = Checked.REDUCED
+        # An answer to one problem may well rely on that problem's sizes.
+        by_name = (i for i in self._roles.checked if self._roles.impls[i].traits.goes_by_name)
+        launchers.update(index for index in by_name if found[index].status is Status.FAILED)
         for index in sorted(launchers):
-            found[index] = self._rehearsed(index, signature, Scope(card, False), found[index])
+            found[index] = self._rehearsed(index, signature, logged, found[index])
         return found
 
     def _confirmed(
@@ -107,6 +109,8 @@ class AnySize:
             with self._pool.turn(standing, index) as bench:
                 launches = bench.rehearse(index, signature, scope)
                 self.uncharged += launches.compile_seconds
+                if values.status is Status.FAILED and values.traceback:
+                    values = Measurement(Status.SKIPPED, Reason.ONLY_FULL_SIZE)
                 return replace(values, launches=launches)
         except WorkerFailure as failure:
             standing.blame(failure)

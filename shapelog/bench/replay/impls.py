@@ -1,6 +1,6 @@
 """The IMPL language: what may stand in for a recorded op.
 
-A kind of implementation has a row in `KINDS` here, and a class in `worker/kernels.py`.
+A kind of implementation has a row in `KINDS` here, and a class in `worker/registry.py`.
 """
 
 import os
@@ -23,6 +23,7 @@ FORMS = (
     "MODULE:FUNCTION",
     "FILE.cpp|cu:FUNCTION",
     "python:PATH",
+    "FOLDER",
 )
 _EXTENSION = re.compile(r"(?P<file>.+\.(?:cpp|cu)):(?P<function>.*)")
 _CPP_NAME = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*")
@@ -36,6 +37,7 @@ class ImplTraits:
     is_users: bool = False  # the user's code, which may serve calls that torch cannot run here
     compiles: bool = False  # its first call is a compile, whose time is reported
     is_attention: bool = False  # it is called as `scaled_dot_product_attention` is
+    goes_by_name: bool = False  # it has a kernel for each logged call, by its `problem_name`
     builds: bool = False  # it is built from source before the replay starts
 
 
@@ -45,6 +47,7 @@ KINDS = {
     "sdpa": ImplTraits(is_attention=True),
     "user": ImplTraits(is_users=True),
     "user_sdpa": ImplTraits(is_users=True, is_attention=True),
+    "answers": ImplTraits(is_users=True, goes_by_name=True),
     "extension": ImplTraits(is_users=True, builds=True),
 }
 
@@ -75,6 +78,10 @@ def parse_impl(text: str) -> Impl:
     """From one of `FORMS`."""
     if text in ("aten", "compile"):
         return Impl(text, text)
+    if (folder := Path(text).expanduser()).is_dir() and text:
+        if not (files := tuple(sorted(folder.absolute().glob("*.py")))):
+            raise ShapeLogError(f"{text} holds no answers; give each problem a file of its name")
+        return Impl(text, "answers", files, files=files)
     prefix, _, rest = text.partition(":")
     if prefix == "sdpa" and ":" in rest:
         return _python_function(text, "user_sdpa", rest)

@@ -42,6 +42,7 @@ class Reason(StrEnum):
     SIMULATED = "a simulated process gives no times, so it can only check"
     TOO_SLOW = "Triton's interpreter would take too long"
     TOO_LARGE = "it needs more memory than this machine can spare"
+    ONLY_FULL_SIZE = "it takes only the logged sizes, which are too large to check here"
     NEEDS_GPU = "a Triton kernel is timed only on a GPU"
 
 
@@ -73,6 +74,7 @@ class Scope(NamedTuple):
 
     card: Card | None = None  # the one that the call's log names
     is_timed: bool = True
+    problem: str = ""  # the logged call's name, if an implementation goes by that
     is_reduced: bool = False  # if so, Triton compiles nothing: it would specialise another way
     only_normal: bool = False  # whether other kinds of input, and other tunings, are left out
     samples_grid: bool = False  # whether Triton's interpreter runs only some programs of a grid

@@ -1,6 +1,6 @@
 """Which signatures are timed, checked whole, checked reduced or left out, and in which order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from shapelog.bench.replay.cost_model import CostModel, fits_in_memory, interpre
 from shapelog.bench.replay.outcomes import (
     Measurement,
     Reason,
+    Scope,
     Status,
     is_over_budget,
     over_budget,
@@ -19,6 +20,7 @@ from shapelog.bench.replay.pool import Pool
 from shapelog.bench.replay.roles import Roles
 from shapelog.bench.replay.trial import Trial
 from shapelog.core.cards import card_named
+from shapelog.core.ops.brief import problem_name
 from shapelog.core.signature import Signature
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class Schedule:
         if not replay.settings.check_only:
             budget = Budget(seconds, list(map(self._timing_cost, signatures)), len(replay.impls))
             for place, signature in enumerate(signatures):
-                untimed[place] = found = self._time(signature, budget)
+                untimed[place] = found = self._time(signature, self._scope(place), budget)
                 replay.seconds_needed = budget.needed
                 if not any(_was_left_out(found[index]) for index in self._roles.checked):
                     del untimed[place]
@@ -67,7 +69,7 @@ class Schedule:
             timed = untimed[place]
             yield place, found if timed is None else list(map(_with_check, timed, found))
 
-    def _time(self, signature: Signature, budget: Budget) -> Findings:
+    def _time(self, signature: Signature, scope: Scope, budget: Budget) -> Findings:
         allowance, cost = budget.begin(), self._timing_cost(signature)
         if cost > allowance.total:
             budget.end(cost)
@@ -76,7 +78,7 @@ class Schedule:
             budget.end(0)
             return self._for_all(Measurement(Status.SKIPPED, Reason.TOO_LARGE))
         estimate = self._model.call_seconds(signature)
-        trial = Trial(self._pool, signature, self._replay.comparisons, estimate, self._roles)
+        trial = Trial(self._pool, signature, self._replay.comparisons, estimate, self._roles, scope)
         trial.run(allowance.sampling, allowance.longest_call)
         self._learn(signature, trial)
         budget.end(self._timing_cost(signature), trial.standing.uncharged)
@@ -84,25 +86,32 @@ class Schedule:
 
     def _check(self, place: int, allowance: Allowance, least: float) -> Findings:
         signature = self._replay.signatures[place]
-        run = self._replay.calls[place].main_run
-        card, cost = card_named(run and run.gpu), self._checking_cost(signature)
+        scope, cost = self._scope(place)._replace(is_timed=False), self._checking_cost(signature)
         if least > allowance.total:
             return self._for_all(over_budget(f"it needs about {least:.2g} s"))
         found, fits = None, self._fits(signature)
         if not fits or cost > max(allowance.even_share / 2, _LEAST_WHOLE_SECONDS):
-            found = self._any_size.reduced(signature, card)
+            found = self._any_size.reduced(signature, scope)
+        if fits and cost <= allowance.total and _needs_full_size(found or ()):
+            found = None
         if found is None and not fits:
             return self._for_all(Measurement(Status.SKIPPED, Reason.TOO_LARGE))
         if found is None and cost > allowance.total:
             return self._for_all(over_budget(f"it needs about {cost:.2g} s"))
         if found is None:
-            trial = self._any_size.whole(signature, card, allowance.longest_call / _CALLS_TO_CHECK)
+            trial = self._any_size.whole(signature, scope, allowance.longest_call / _CALLS_TO_CHECK)
             self._learn(signature, trial)
             found = trial.measurements
             if any(map(_was_left_out, found)):
-                found = self._any_size.reduced(signature, card) or found
+                found = self._any_size.reduced(signature, scope) or found
         self._is_interpreted |= any(each.launches.count for each in found)
         return found
+
+    def _scope(self, place: int) -> Scope:
+        call = self._replay.calls[place]
+        goes_by_name = any(impl.traits.goes_by_name for impl in self._roles.impls)
+        problem = problem_name(call.signature) if goes_by_name else ""
+        return Scope(card_named(call.main_run and call.main_run.gpu), problem=problem)
 
     def _learn(self, signature: Signature, trial: Trial) -> None:
         self._replay.checking_seconds += trial.standing.checking_seconds
@@ -129,6 +138,10 @@ class Schedule:
         elif self._roles.checked:
             calls += 2 * _CALLS_TO_CHECK
         return rows * max(calls * self._model.call_seconds(signature), LEAST_SAMPLING)
+
+
+def _needs_full_size(found: Iterable[Measurement]) -> bool:
+    return any(each.reason == Reason.ONLY_FULL_SIZE for each in found)
 
 
 def _was_left_out(found: Measurement) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from shapelog._util.trees import leaves
+from shapelog.capture.autograd import NodeName
+from shapelog.core.run import NOWHERE, Place
 
 VIEWS = (
     *("reshape", "squeeze", "unsqueeze", "expand", "t", "transpose", "permute", "slice", "select"),
@@ -50,17 +52,16 @@ class TracedCall:
     kwargs: dict[str, Any]
     inputs: list[Node]
     outputs: list[Node] = field(default_factory=list)
-    row: Any = None  # the recorder's; None for a call that a pattern has made up
+    site: Any = None  # the recorder's; None for a call that a pattern has made up
     serial: int = -1  # its place in the program's order
-    # The node for its backward pass: the backward pass that made it or -1, and its sequence number.
-    autograd_node: tuple[int, int] | None = None
+    autograd_node: NodeName | None = None
     in_place: bool = False
 
     @property
-    def module(self) -> str | None:
+    def place(self) -> Place:
         """Where the program made it, or for a made-up call its first input."""
-        source = self.inputs[0].call if self.row is None else None
-        return source.module if source else getattr(self.row, "module", None)
+        source = self.inputs[0].call if self.site is None else None
+        return source.place if source else getattr(self.site, "place", NOWHERE)
 
     def argument(self, position: int, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else default

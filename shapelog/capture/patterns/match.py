@@ -103,14 +103,14 @@ class Computation:
             return value
         if not value.dtype.is_floating_point:  # a member's row has summarised its values
             for call in filter(self._results.__contains__, value.users):
-                logged = call.row.signature.input_tensors[call.inputs.index(value)]
+                logged = call.site.signature.input_tensors[call.inputs.index(value)]
                 if logged.summary is not None:
                     return replace(_spec(value), summary=logged.summary)
         return _spec(value)
 
     def members(self) -> list[Signature]:
         calls = sorted(self.calls, key=lambda call: call.serial)
-        signatures = (call.row.signature for call in calls if call.row is not None)
+        signatures = (call.site.signature for call in calls if call.site is not None)
         return [signature for signature in signatures if launches_kernel(signature.op)]
 
     def accumulations(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shapelog._torch import internals
 from shapelog._util.trees import leaves
+from shapelog.capture.autograd import latest_node
 from shapelog.capture.patterns.graph import NOISE, VIEWS, Node, TracedCall, made_up
 from shapelog.capture.patterns.halves import join, whole_of
 from shapelog.core.ops import bare_name
@@ -61,11 +62,11 @@ class Tracer:
         self._serials = itertools.count()
 
     def trace(
-        self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, row: Any
+        self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, site: Any
     ) -> list[TracedCall]:
         """Notes a call that has returned. Gives the calls that a pattern could now contain."""
         if op is torch.ops.aten.copy_.default and all(map(_is_dense, leaves(Tensor, args))):
-            return self._assignment(args[0], args[1], row)
+            return self._assignment(args[0], args[1], site)
         traits = self._traits.get(id(op)) or self._traits.setdefault(id(op), _traits(op))
         call = None
         if traits.function is not None:
@@ -74,7 +75,7 @@ class Tracer:
             self.overwritten(args[place] if place < len(args) else kwargs.get(name))
         if call is None:
             return []
-        call.row, call.in_place = row, bool(traits.written)
+        call.site, call.in_place = site, bool(traits.written)
         results = result if isinstance(result, list | tuple) else [result]
         for tensor in results[:1] if call.function in _RETURN_STATISTICS else results:
             is_inexact = tensor.is_floating_point() or tensor.is_complex()
@@ -82,7 +83,7 @@ class Tracer:
             call.outputs.append(self._node(tensor, is_tracked, call))
         return [call]
 
-    def _assignment(self, view: Tensor, source: Any, row: Any) -> list[TracedCall]:
+    def _assignment(self, view: Tensor, source: Any, site: Any) -> list[TracedCall]:
         """`view[...] = source`. It enters the graph only once the view's other half is assigned."""
         value = self._known(source) if isinstance(source, Tensor) else None
         before = vars(view.untyped_storage()).pop(self._attribute, {})
@@ -90,9 +91,9 @@ class Tracer:
             return []
         piece = made_up("to", Node(*_layout(view), value.device), value, view.dtype)
         assert piece.call is not None
-        piece.call.row, piece.call.serial = row, next(self._serials)
+        piece.call.site, piece.call.serial = site, next(self._serials)
         if value.requires_grad:  # autograd wraps the node of a copy into a view in the next node
-            piece.requires_grad, piece.call.autograd_node = True, _autograd_node(later=1)
+            piece.requires_grad, piece.call.autograd_node = True, latest_node(later=1)
         nodes = vars(view.untyped_storage()).setdefault(self._attribute, {})
         earlier = before.pop(_ASSIGNED, piece)
         first, second = sorted((earlier, piece), key=lambda node: node.offset)
@@ -134,7 +135,7 @@ class Tracer:
         call = TracedCall(function, (), kwargs, [], serial=next(self._serials))
         call.args = tuple(self._argument(arg, call) for arg in args)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            call.autograd_node = _autograd_node()
+            call.autograd_node = latest_node()
         return call
 
     def _argument(self, value: Any, call: TracedCall) -> Any:
@@ -177,10 +178,6 @@ class Tracer:
 
 def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
-
-
-def _autograd_node(later: int = 0) -> tuple[int, int]:
-    return internals.graph_task_id(), internals.latest_autograd_node() + later
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from shapelog._torch import internals
 from shapelog._util.atomic import prepare_file
+from shapelog._util.globs import split_list
 from shapelog.capture.recorder.mode import Recorder
 from shapelog.capture.recorder.provenance import describe_run
 from shapelog.capture.recorder.summary import readable
@@ -35,6 +36,10 @@ class ShapeLog(Recorder):
             each integer and boolean tensor, the structure of attention masks, and group sizes.
         fused: Whether to find fused patterns too, such as RMSNorm. They are saved beside the
             calls, and `logs["fused.rms_norm"]` gives them. Iterating over `logs` does not.
+        regions: Classes of modules, or their names. Each call of such a module is logged as a
+            region too, such as `"region.LlamaMLP"`.
+        origins: Whether to count each call by its module and source line, as `explain` and the
+            filter `module` need. Without it, a row names only the module of its first call.
 
     Raises:
         ShapeLogError: On entry, if `log_path` cannot be written.
@@ -47,13 +52,17 @@ class ShapeLog(Recorder):
         *,
         values: bool = True,
         fused: bool = False,
+        regions: Iterable[type | str] | type | str = (),
+        origins: bool = False,
     ) -> None:
         self._op_names = _op_names(specific_ops)
         wanted = None
         if self._op_names is not None:
             wanted = op_matcher(self._op_names) if self._op_names else lambda _: False
         peek = readable if values and not is_simulated_process() else None
-        super().__init__(wanted, peek, fused)
+        classes = [regions] if isinstance(regions, type | str) else regions
+        names = split_list(",".join(getattr(kind, "__name__", str(kind)) for kind in classes))
+        super().__init__(wanted, peek, fused, names, origins)
         self._path = None if log_path is None else Path(log_path).expanduser().absolute()
 
     def __enter__(self) -> Self:

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import torch
 
 from shapelog._torch import allocator
+from shapelog.capture.recorder.holdings import Holdings
+from shapelog.core.run import Holding
 
 
 class Peaks(NamedTuple):
@@ -14,12 +16,14 @@ class Peaks(NamedTuple):
 
     allocated: int
     reserved: int
+    holdings: tuple[Holding, ...] = ()
 
 
 class PeakWatch:
     """Keeps the allocator's peaks since `restart`, across the program's own resets."""
 
-    def __init__(self) -> None:
+    def __init__(self, holdings: Holdings | None = None) -> None:
+        self._holdings = holdings
         self._earlier = Peaks(0, 0)
 
     @contextmanager
@@ -29,6 +33,10 @@ class PeakWatch:
 
     def read(self) -> Peaks | None:
         """None if the program has not used CUDA."""
+        peaks = self._allocators()
+        return peaks and peaks._replace(holdings=self._holdings.at_peak() if self._holdings else ())
+
+    def _allocators(self) -> Peaks | None:
         if not torch.cuda.is_initialized():
             return None
         peaks = [self._earlier, *map(_peaks_on, range(torch.cuda.device_count()))]
@@ -37,12 +45,14 @@ class PeakWatch:
     def restart(self) -> None:
         for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
             torch.cuda.reset_peak_memory_stats(device)
+        if self._holdings is not None:
+            self._holdings.restart()
         self._earlier = Peaks(0, 0)
 
     def _keep(self) -> None:
-        self._earlier = self.read() or self._earlier
+        self._earlier = self._allocators() or self._earlier
 
 
 def _peaks_on(device: int) -> Peaks:
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    return Peaks(*(statistics[f"{kind}_bytes"]["all"]["peak"] for kind in Peaks._fields))
+    return Peaks(*(statistics[f"{kind}_bytes"]["all"]["peak"] for kind in Peaks._fields[:2]))

@@ -1,14 +1,19 @@
 """The dispatch mode that counts signatures."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from threading import RLock, get_ident
 from typing import Any, Self
 
+import torch
+
 from shapelog._torch import higher_order, internals
 from shapelog._torch.internals import fp32_precision, graph_task_id, in_fake_mode
+from shapelog._torch.modes import dispatch_modes
+from shapelog.capture.autograd import BackwardPasses
 from shapelog.capture.patterns.finder import PatternFinder
 from shapelog.capture.recorder import tf32
 from shapelog.capture.recorder.describe import (
@@ -17,43 +22,22 @@ from shapelog.capture.recorder.describe import (
     describe_outputs,
     op_name,
 )
+from shapelog.capture.recorder.holdings import Holdings
 from shapelog.capture.recorder.keys import argument_keys
-from shapelog.capture.recorder.origin import ModulePaths, OptimizerWatch
+from shapelog.capture.recorder.origin import OptimizerWatch
+from shapelog.capture.recorder.places import Places
+from shapelog.capture.recorder.rows import Row, Site
 from shapelog.capture.recorder.structure import find_mask, mask_argument
 from shapelog.capture.recorder.summary import Peek, readable
+from shapelog.capture.regions.counting import RegionCounter
+from shapelog.capture.regions.modules import ModuleFinder
 from shapelog.capture.triton_launches import Launch, watching_launches
-from shapelog.core.ops import family_of, user_costs_json
-from shapelog.core.run import Entry, main_device
+from shapelog.core.ops import family_of
+from shapelog.core.run import NOWHERE, Entry, Place, counted, joined_origins, main_device
 from shapelog.core.signature import PHASES, Mask, Signature
 from shapelog.core.signature.logs import Logs
 
 _COUNT_IT = object()
-
-
-@dataclass(slots=True, eq=False)
-class Row:
-    """One signature in one phase, under one setting of TF32."""
-
-    signature: Signature  # without outputs, until a call has returned
-    phase: str
-    module: str | None
-    calls: Any  # two integers: how many have started, and how many of those have returned
-    has_outputs: bool = False
-    is_logged: bool = True  # if not, it is only followed for the patterns that it is part of
-    tf32: bool | None = None
-    costs: str | None = None  # of a Triton launch, as its kernel's source gives them
-
-    def entry(self, calls_per_step: Mapping["Row", float] | None = None) -> Entry:
-        costs = (user_costs_json(self.signature) or self.costs) if self.has_outputs else None
-        return Entry(
-            self.signature,
-            self.phase,
-            self.calls[1],
-            self.module,
-            user_costs=costs,
-            tf32=self.tf32,
-            count_per_step=None if calls_per_step is None else calls_per_step.get(self, 0.0),
-        )
 
 
 @dataclass(slots=True)
@@ -72,7 +56,8 @@ class Recorder(internals.Mode):
     """Counts each call by phase and signature.
 
     `wanted` chooses ops by name. `peek` gives the values to summarise; without it none are read.
-    With `fused`, patterns get rows too, whichever ops are wanted.
+    With `fused`, patterns get rows too, whichever ops are wanted, and so do the modules of the
+    classes in `regions`. Without `origins`, all of a row's calls go to the place of its first.
     """
 
     def __init__(
@@ -80,37 +65,53 @@ class Recorder(internals.Mode):
         wanted: Callable[[str], bool] | None = None,
         peek: Peek | None = readable,
         fused: bool = False,
+        regions: Sequence[str] = (),
+        origins: bool = False,
+        holdings: Holdings | None = None,
     ) -> None:
         super().__init__()
         self._wanted = wanted
         self._peek = peek
         self._ops: dict[int, _OpLog] = {}
         self.rows: dict[tuple[Signature, str, bool | None], Row] = {}
+        self.sites: list[Site] = []
         self.optimizer = OptimizerWatch()
-        self._modules = ModulePaths()
+        self._passes = BackwardPasses()
+        self.places, self._follows_places = Places(self._passes), origins
         self._adding = RLock()
         self._records_fakes = False
         self._entered = ExitStack()
         self._launches: dict[tuple, Row] = {}
-        self._finder = PatternFinder(self) if fused else None
+        self._regions = RegionCounter(self) if fused or regions else None
+        self._patterns = PatternFinder(self._regions) if self._regions and fused else None
+        self._modules = None
+        if self._regions and regions:
+            self._modules = ModuleFinder(regions, self._regions, peek, self.places.on_stack)
+        self.holdings = holdings
+        if holdings is not None:
+            self.optimizer.around_step = holdings.note_optimizer
+            self.places.on_new_model = lambda model: holdings.note_model(model, self.places.path_of)
         self.latest: Row | None = None
-        self.after_call: Callable[[Row], None] | None = None  # runs on the call's own thread
+        self.after_call: Callable[[Site], None] | None = None  # runs on the call's own thread
         self.calls_seen = False  # whether anything ran at all, wanted or not
 
     def count_regions(self) -> None:
         """Patterns are counted some calls after they end, or when this is called."""
-        if self._finder is not None:
-            self._finder.match_waiting()
+        if self._patterns is not None:
+            with self._adding:
+                self._patterns.match_waiting()
 
-    def tally(self) -> dict[Row, int]:
-        """Each row's calls so far."""
+    def tally(self) -> dict[Site, int]:
+        """Each site's calls so far."""
         self.count_regions()
-        return {row: row.calls[1] for row in list(self.rows.values())}
+        return {site: site.calls[1] for site in list(self.sites)}
 
-    def entries(self, calls_per_step: Mapping[Row, float] | None = None) -> list[Entry]:
-        self.count_regions()
-        rows = [row for row in list(self.rows.values()) if row.calls[1]]
-        entries = [row.entry(calls_per_step) for row in rows]
+    def entries(self) -> list[Entry]:
+        blank = functools.cache(Row.entry)
+        calls = self.tally().items()
+        entries = joined_origins(counted(blank(s.row), s.place, n) for s, n in calls if n)
+        if not self._follows_places:
+            entries = [replace(entry, origins=()) for entry in entries]
         if main_device(entries) == "cuda":  # libraries build models on `meta`, which is no work
             return [entry for entry in entries if not entry.signature.is_meta]
         return entries
@@ -131,17 +132,21 @@ class Recorder(internals.Mode):
     def __enter__(self) -> Self:
         self._records_fakes = in_fake_mode()
         if self._records_fakes:  # their sizes may be symbols
-            self._finder = None
+            self._regions = self._patterns = self._modules = None
         self.optimizer.start()
         self._entered.enter_context(watching_launches())
+        if self._modules is not None:
+            self._entered.enter_context(self._modules.watching(lambda: self in dispatch_modes()))
+        if self.holdings is not None:
+            self._entered.enter_context(self.holdings.watching())
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._entered.close()
         self.optimizer.stop()
-        if self._finder is not None:
-            self._finder.close()
+        if self._patterns is not None:
+            self._patterns.close()
 
     def __torch_dispatch__(
         self, op: Any, types: tuple, args: tuple = (), kwargs: dict[str, Any] | None = None
@@ -171,14 +176,15 @@ class Recorder(internals.Mode):
             if phase == "optimizer" and not self.optimizer.in_step():  # the step must have raised
                 return Recorder.__torch_dispatch__(self, op, types, args, kwargs)
             row = log.by_phase[phase][key] = self._find_row(log, args, kwargs or {}, phase)
-        calls = row.calls
+        site = row.only_site or self._site(row, (args, kwargs))
+        calls = site.calls
         calls[0] += 1
         try:
             result = log.call(*args, **kwargs) if kwargs else log.call(*args)
         except BaseException as error:
             calls[0] -= 1
             if row.is_logged:
-                self.call_raised(error, row, op, args, kwargs or {})
+                self.call_raised(error, site, op, args, kwargs or {})
             raise
         if not row.has_outputs:
             row.signature = replace(row.signature, outputs=describe_outputs(result))
@@ -188,51 +194,93 @@ class Recorder(internals.Mode):
         calls[1] += 1
         self.latest = row
         if self.after_call is not None:
-            self.after_call(row)
-        if self._finder is not None:
-            self._finder.note(op, args, kwargs or {}, result, row)
+            self.after_call(site)
+        if self.holdings is not None:
+            self._hold(result, site)
+        if self._regions is not None and phase != "optimizer":
+            self._trace(op, args, kwargs or {}, result, site)
         return result
 
+    def _site(self, row: Row, inputs: Any, place: Place | None = None) -> Site:
+        if row.phase == "backward" and torch.is_grad_enabled():
+            self._passes.note_forward_call()
+        if not self._follows_places:
+            is_forward = row.phase == "forward"
+            return self.site_of(row, self.places.on_stack() if is_forward else NOWHERE)
+        place = place or self.places.of_call(row.phase)
+        if (site := row.sites.get(place)) is None:
+            site = self.site_of(row, place)
+            if self.holdings is not None:
+                self.holdings.note_inputs(inputs, place)
+        return site
+
+    def _hold(self, results: Any, site: Site) -> None:
+        assert self.holdings is not None
+        is_models = site.place.module or site.phase == "backward" or self.places.made_node
+        kind = "optimizer" if site.phase == "optimizer" else "activations" if is_models else "other"
+        self.holdings.note(results, "gradients" if self.places.sets_gradient else kind, site.place)
+
+    def _trace(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any, site: Site) -> None:
+        """Shows a call to the finders of regions."""
+        assert self._regions is not None
+        with self._adding:
+            # With gradients on, a backward pass is running a checkpointed forward pass again.
+            if site.phase == "backward" and not torch.is_grad_enabled():
+                self.count_regions()
+                self._regions.note_backward(site.signature, self._passes.running_node())
+            else:
+                self._passes.note_forward_call()
+                if self._patterns is not None and isinstance(op, Launch):
+                    self._patterns.overwritten(op.written)
+                elif self._patterns is not None:
+                    self._patterns.note(op, args, kwargs, result, site)
+        for trace in self._modules.traces if self._modules else ():
+            is_launch = isinstance(op, Launch)
+            written = op.written if is_launch else internals.written_tensors(op, args, kwargs)
+            trace.note(site.signature, args, kwargs, result, written)
+
     def triton_launch(self, launch: Launch, proceed: Callable[[], Any]) -> Any:
-        """Counts it as a call of the op `triton.KERNEL_NAME`."""
+        """Counts it as a call of the op `launch.op`."""
         self.calls_seen = True
-        if self._finder is not None:
-            self._finder.overwritten(launch.written)
-        if self._wanted is not None and not self._wanted(launch.op):
-            return proceed()
         phase = "optimizer" if self.optimizer.steps and self.optimizer.in_step() else "forward"
         phase = "backward" if graph_task_id() != -1 else phase
         any_floats = phase == "optimizer"
         key = Signature(launch.op, describe_launch(launch, None), (), any_floats).id, phase
         if key not in self._launches:
             signature = Signature(launch.op, describe_launch(launch, self._peek), (), any_floats)
-            module = self._modules.current() if phase == "forward" else None
-            self._launches[key] = self.row_for(signature, phase, module)
-            self._launches[key].costs = launch.costs
+            is_wanted = self._wanted is None or self._wanted(launch.op)
+            row = self.row_for(signature, phase) if is_wanted else _unlogged(signature, phase)
+            self._launches[key], row.costs = row, launch.costs
         row = self._launches[key]
-        row.calls[0] += 1
+        site = row.only_site or self._site(row, ())
+        if self.holdings is not None:  # compiled code allocates behind the dispatcher's back
+            self._hold(launch.written, site)
+        site.calls[0] += 1
         try:
             result = proceed()
         except BaseException:
-            row.calls[0] -= 1
+            site.calls[0] -= 1
             raise
         if not row.has_outputs:  # a launch returns none
             row.has_outputs = True
-            self.row_changed(row)
-        row.calls[1] += 1
+            if row.is_logged:
+                self.row_changed(row)
+        site.calls[1] += 1
         if self.after_call is not None:
-            self.after_call(row)
+            self.after_call(site)
+        if self._regions is not None and phase != "optimizer":
+            self._trace(launch, (), launch.arguments, None, site)
         return result
 
-    def new_counters(self) -> Any:
-        """Where a new row's two counts are kept."""
+    def new_counters(self, row: Row, place: Place) -> Any:
+        """Where a new site's two counts are kept."""
         return [0, 0]
 
     def row_changed(self, row: Row) -> None:
         """Called when a row is new, and again when its outputs are known."""
 
     def call_raised(
-        self, error: BaseException, row: Row, op: Any, args: tuple, kwargs: dict[str, Any]
+        self, error: BaseException, site: Site, op: Any, args: tuple, kwargs: dict[str, Any]
     ) -> None:
         """Called when a call raises. It is not counted."""
 
@@ -259,7 +307,7 @@ class Recorder(internals.Mode):
         is_work = not name.startswith(("profiler.", "prim."))
         self.calls_seen |= is_work
         wanted = is_work and (self._wanted is None or self._wanted(name))
-        followed = wanted or (is_work and self._finder is not None)
+        followed = wanted or (is_work and (self._regions or self.holdings) is not None)
         plain = followed and internals.is_plain_tensor_op(op)
         call = internals.direct_call(op) if plain else op
         has_mask = mask_argument(op) is not None
@@ -284,19 +332,29 @@ class Recorder(internals.Mode):
 
     def _find_row(self, log: _OpLog, args: tuple, kwargs: dict[str, Any], phase: str) -> Row:
         signature = self.describe_call(log.op, args, kwargs, phase)
-        module = self._modules.current() if phase == "forward" else None
-        if not log.wanted:
-            return Row(signature, phase, module, [0, 0], is_logged=False)
-        return self.row_for(signature, phase, module)
+        return self.row_for(signature, phase) if log.wanted else _unlogged(signature, phase)
 
-    def row_for(self, signature: Signature, phase: str, module: str | None) -> Row:
+    def row_for(self, signature: Signature, phase: str) -> Row:
         allowed = tf32.is_allowed(signature)
         key = signature, phase, allowed
         with self._adding:
             if key not in self.rows:
-                self.rows[key] = Row(signature, phase, module, self.new_counters(), tf32=allowed)
+                self.rows[key] = Row(signature, phase, tf32=allowed)
                 self.row_changed(self.rows[key])
         return self.rows[key]
+
+    def site_of(self, row: Row, place: Place) -> Site:
+        with self._adding:
+            if row.only_site is None and place not in row.sites:
+                calls = self.new_counters(row, place) if row.is_logged else [0, 0]
+                row.sites[place] = site = Site(row, place, calls)
+                row.only_site = None if self._follows_places else site
+                self.sites += [site] if row.is_logged else []
+        return row.only_site or row.sites[place]
+
+
+def _unlogged(signature: Signature, phase: str) -> Row:
+    return Row(signature, phase, is_logged=False)
 
 
 internals.hide_from_compiler(Recorder.__torch_dispatch__)

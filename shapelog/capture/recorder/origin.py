@@ -1,7 +1,6 @@
-"""Where in a program a call comes from: its phase, and its module."""
+"""What a thread is in the middle of: an optimizer's step, or some modules."""
 
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from threading import get_ident
 from types import FrameType, FunctionType
@@ -23,6 +22,7 @@ class OptimizerWatch:
         self.steps: dict[int, FrameType] = {}  # by thread
         # Is given the optimizer's key, and the backward pass in whose hook it ran, or -1.
         self.after_step: Callable[[Hashable, int], None] | None = None
+        self.around_step: Callable[[Any], None] | None = None  # before it, and again after it
         self._hooks: list[Any] = []
 
     def start(self) -> None:
@@ -48,6 +48,8 @@ class OptimizerWatch:
         if torch.compiler.is_compiling() or self.in_step():  # optimizers can wrap each other
             return None
         self.steps[get_ident()] = sys._getframe(1)
+        if self.around_step is not None:
+            self.around_step(optimizer)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._outside_step(kwargs["closure"])}
         if len(args) == 2 and isinstance(args[1], FunctionType):
@@ -57,6 +59,8 @@ class OptimizerWatch:
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self.steps.get(get_ident()) is sys._getframe(1):
             del self.steps[get_ident()]
+            if self.around_step is not None:
+                self.around_step(optimizer)
             if self.after_step is not None:
                 self.after_step(optimizer_key(optimizer), internals.graph_task_id())
 
@@ -89,24 +93,3 @@ def _stack() -> Iterator[FrameType]:
 def running_modules() -> list[torch.nn.Module]:
     """Those that this thread is inside, the innermost first."""
     return [f.f_locals["self"] for f in _stack() if f.f_code is internals.MODULE_CALL]
-
-
-class ModulePaths:
-    """Finds the running module on the Python stack: no hooks, so autograd's graph is untouched."""
-
-    def __init__(self) -> None:
-        self._names: dict[int, tuple[weakref.ref, dict[int, str]]] = {}
-
-    def current(self) -> str | None:
-        running = running_modules()
-        if not running:
-            return None
-        names = self._names_under(running[-1])
-        return next(names[id(module)] for module in running if id(module) in names)
-
-    def _names_under(self, root: torch.nn.Module) -> dict[int, str]:
-        known = self._names.get(id(root))
-        if known is None or known[0]() is not root:
-            names = {id(m): name for name, m in root.named_modules(prefix=type(root).__name__)}
-            known = self._names[id(root)] = weakref.ref(root), names
-        return known[1]

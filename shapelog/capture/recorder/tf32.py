@@ -8,12 +8,12 @@ from shapelog.core.signature import Signature
 
 # By family, as `torch.backends` names them. Attention's kernels obey none.
 _SETTINGS = {"gemm": "matmul", "conv": "conv", "rnn": "rnn"}
-_PATTERNS_WITH_PRODUCTS = ("fused.linear_cross_entropy",)
+_REGIONS_WITH_PRODUCTS = ("fused.linear_cross_entropy", "region.")
 
 
 def setting_of(op: str) -> str | None:
     """Which of torch's TF32 settings the op obeys: `matmul`, `conv`, `rnn` or none."""
-    return "matmul" if op.startswith(_PATTERNS_WITH_PRODUCTS) else _SETTINGS.get(family_of(op))
+    return "matmul" if op.startswith(_REGIONS_WITH_PRODUCTS) else _SETTINGS.get(family_of(op))
 
 
 def matters_to(signature: Signature) -> bool:

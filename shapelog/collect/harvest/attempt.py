@@ -9,10 +9,11 @@ import torch
 from shapelog._torch import internals
 from shapelog._util.errors import ShapeLogError, first_line
 from shapelog.capture.recorder import Recorder
+from shapelog.capture.recorder.holdings import Holdings
 from shapelog.capture.recorder.memory import PeakWatch
 from shapelog.capture.recorder.provenance import describe_run
 from shapelog.collect.context import recording_context
-from shapelog.collect.job import Failure, Job, Recorded, Recording
+from shapelog.collect.job import Failure, Job, Recorded, Recording, missing_regions
 from shapelog.collect.suites import Skip, precision
 from shapelog.core.ops import op_matcher, select_ops
 from shapelog.core.run import without_meta
@@ -40,7 +41,8 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
     try:
         with recording_context(recording, caveats.add) as peek:
             # --ops comes later, since the precision is judged from every call.
-            recorder = Recorder(peek=peek, fused=True)
+            holdings = Holdings(starts_late=True)
+            recorder = Recorder(None, peek, True, recording.regions, True, holdings)
             torch.manual_seed(0)
             request = dataclasses.replace(job.request, dtype="fp32" if method == "own" else method)
             workload = job.suite.build(request, recording.device)
@@ -52,7 +54,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
                 workload.prepare()
                 caveats &= {"group", "inductor-off"}  # which are noted once, on setting up
                 gc.collect()  # or tensors in dead cycles would count towards the peak
-                with PeakWatch().watching() as memory:
+                with PeakWatch(holdings).watching() as memory:
                     memory.restart()
                     with recorder:
                         workload.step()
@@ -87,6 +89,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
         steps=1,
         gpu_peak_bytes=peaks.allocated if peaks else None,
         gpu_reserved_bytes=peaks.reserved if peaks else None,
+        memory=peaks.holdings if peaks else (),
     )
     if method == "fp8":  # even where attention, which stays in bf16, does most of the work
         run = dataclasses.replace(run, precision="fp8")
@@ -94,7 +97,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
         run = dataclasses.replace(run, precision="amp" if method == "amp" else "bf16")
     wanted = op_matcher(recording.ops or "all")
     kept = [entry for entry in entries if entry.signature.region or wanted(entry.signature.op)]
-    return Recorded(run, kept, tuple(workload.notes))
+    return Recorded(run, kept, (*workload.notes, *missing_regions(recording.regions, kept)))
 
 
 def _half_batch(job: Job) -> int | None:

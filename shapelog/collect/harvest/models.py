@@ -29,9 +29,8 @@ def harvest(jobs: Sequence[Job], target: Target, settings: CollectSettings) -> I
     _check_fp8(jobs, target)
     prepare_logs_folder(settings.folder)
     server, target = start_server(target, libraries(jobs), worker_environment(jobs))
-    recording = Recording(
-        device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
-    )
+    recording = settings.recording(target.device, target.simulated)
+
     with server:
         contained = settings if target.simulated else None
         check_names(server, jobs, settings.ops, contained)

@@ -7,7 +7,7 @@ from shapelog.collect.job import Failure
 from shapelog.collect.record.command import Window
 from shapelog.collect.record.journal import Journal
 from shapelog.core.caveats import Caveat
-from shapelog.core.run import Entry, without_meta
+from shapelog.core.run import Entry, counted, joined_origins, without_meta
 
 
 @dataclass(frozen=True)
@@ -53,30 +53,34 @@ def judge_ending(
         failure = Failure("NoOps", reason)
     is_partial = failure is not None or is_short
     return ScriptEnding(
-        entries, failure, is_partial, failed_call, notes, steps if steps > 0 else None
+        joined_origins(entries),
+        failure,
+        is_partial,
+        failed_call,
+        notes,
+        steps if steps > 0 else None,
     )
 
 
 def _unfinished_calls(journal: Journal, crashed: bool) -> list[Entry]:
     """A run that was stopped is always inside some call, which matters only if it never returns."""
     if journal.facts.raised is not None:
-        return [replace(journal.facts.raised, count=1, caveats=(Caveat.FAILED,))]
-    rows = [row for row in journal.rows if row.running and (crashed or not row.entry.count)]
-    return [replace(row.entry, count=1, caveats=(Caveat.FAILED,)) for row in rows]
+        return [replace(journal.facts.raised, caveats=(Caveat.FAILED,))]
+    returned = {row.entry.signature for row in journal.rows if row.entry.count}
+    calls = [row.entry for row in journal.rows if row.running]
+    return [
+        counted(replace(call, caveats=(Caveat.FAILED,)), call.origins[0].place, 1)
+        for call in calls
+        if crashed or call.signature not in returned
+    ]
 
 
 def _with_call(entries: list[Entry], call: Entry) -> list[Entry]:
     """Every row of its signature takes its values, so that an export finds those that failed."""
-    kept = []
-    for entry in entries:
-        if entry.signature != call.signature:
-            kept.append(entry)
-            continue
-        call = replace(call, signature=replace(call.signature, outputs=entry.signature.outputs))
-        if (entry.phase, entry.tf32) == (call.phase, call.tf32):
-            call = replace(
-                entry, signature=call.signature, count=entry.count + 1, caveats=call.caveats
-            )
-        else:
-            kept.append(replace(entry, signature=call.signature))
-    return [*kept, call]
+    alike = [entry for entry in entries if entry.signature == call.signature]
+    outputs = (alike or [call])[0].signature.outputs
+    signature = replace(call.signature, outputs=outputs)
+    return [
+        replace(entry, signature=signature) if entry.signature == signature else entry
+        for entry in (*entries, call)
+    ]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.collect.harvest.models import check_names
-from shapelog.collect.job import CollectSettings, Failure, Recorded, Recording
+from shapelog.collect.job import CollectSettings, Failure, Recorded, Recording, missing_regions
 from shapelog.collect.outcome import store_outcome
 from shapelog.collect.record.command import Script
 from shapelog.collect.record.ending import ScriptEnding, judge_ending
@@ -54,9 +54,7 @@ def record_script(
         rank = "0" if script.world_size else os.environ.get("RANK") or "0"
     target = replace(target, gpus=min(script.world_size or 1, _GPUS_PER_NODE))
     server, target = start_server(target, [], _environment(script, rank))
-    recording = Recording(
-        device=target.device, simulated=target.simulated, ops=settings.ops, values=settings.values
-    )
+    recording = settings.recording(target.device, target.simulated)
     start = time.monotonic()
     with ExitStack() as stack:
         stack.enter_context(server)
@@ -76,6 +74,7 @@ def record_script(
             failure, crashed = _run(worker, script, recording, settings.timeout, relay)
         journal = read_journal(journal_folder)
         ending = judge_ending(journal, script.window, failure, crashed)
+        ending.notes.extend(missing_regions(settings.regions, ending.entries))
         asked = Run(
             suite="user",
             model=name or script.stem,
@@ -167,5 +166,6 @@ def _recorded(asked: Run, ending: ScriptEnding, facts: Facts) -> Recorded | None
         steps=ending.steps,
         gpu_peak_bytes=facts.gpu_peak_bytes if device == "cuda" else None,
         gpu_reserved_bytes=facts.gpu_reserved_bytes if device == "cuda" else None,
+        memory=facts.memory,
     )
     return Recorded(run, ending.entries)

@@ -16,8 +16,8 @@ import torch
 
 from shapelog._torch import internals
 from shapelog.capture.recorder.memory import Peaks, PeakWatch
-from shapelog.capture.recorder.mode import Row
 from shapelog.capture.recorder.origin import optimizer_key, running_modules
+from shapelog.capture.recorder.rows import Site
 from shapelog.capture.recorder.steps import StepCounter
 from shapelog.collect.record.command import Window
 from shapelog.collect.record.recorder import JournalRecorder, RunFacts
@@ -38,7 +38,7 @@ class Steps(StepCounter):
         super().__init__(self._tally_with_peaks)
         self._window, self._recorder, self._facts, self._done = window, recorder, facts, done
         self._process = os.getpid()
-        self._memory = PeakWatch()
+        self._memory = PeakWatch(recorder.holdings)
         self._peaks: Peaks | None = None  # up to the latest point at which a step could end
         self._is_running = True
         self.captured: list[Hashable] | None = None  # during a graph's capture: what has returned
@@ -80,14 +80,14 @@ class Steps(StepCounter):
             self.expected = set(map(optimizer_key, _live(torch.optim.Optimizer)))
         super().returned(optimizer, backward_pass)
 
-    def _tally_with_peaks(self) -> Mapping[Row, int]:
+    def _tally_with_peaks(self) -> Mapping[Site, int]:
         if self.count < self._window.skip:
             self._memory.restart()
         elif self._window.steps is not None:
             self._peaks = self._memory.read()
         return self._recorder.tally()
 
-    def step_ended(self, counts: Mapping[Row, int]) -> None:
+    def step_ended(self, counts: Mapping[Site, int]) -> None:
         self._done[0] = self.count
         if self.count == self._window.skip:
             self._recorder.forget(counts)
@@ -132,24 +132,23 @@ def counting_replays(recorder: JournalRecorder, steps: Steps) -> Iterator[None]:
     """A capture runs nothing and a replay makes no calls, so captured calls count per replay."""
     graph_type = torch.cuda.CUDAGraph
     begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
-    before: dict[Row, int] = {}
-    captured: Counter[Row] = Counter()
-    graphs: weakref.WeakKeyDictionary[Any, tuple[list[tuple[Row, int]], list[Hashable]]]
+    before: dict[Site, int] = {}
+    captured: Counter[Site] = Counter()
+    graphs: weakref.WeakKeyDictionary[Any, tuple[list[tuple[Site, int]], list[Hashable]]]
     graphs = weakref.WeakKeyDictionary()
 
-    def add(calls: list[tuple[Row, int]], times: int) -> None:
-        for row, count in calls:
-            row.calls[0] += times * count
-            row.calls[1] += times * count
+    def add(calls: list[tuple[Site, int]], times: int) -> None:
+        for site, count in calls:
+            site.add(times * count)
 
-    def note_call(row: Row) -> None:
+    def note_call(site: Site) -> None:
         # Another thread, such as one that loads data, may be working outside the graph.
-        captured[row] += torch.cuda.is_current_stream_capturing()
+        captured[site] += torch.cuda.is_current_stream_capturing()
 
-    def captured_calls(row: Row) -> int:
-        if row.signature.region is None:
-            return captured[row]
-        return row.calls[1] - before.get(row, 0)  # regions are counted after their calls
+    def captured_calls(site: Site) -> int:
+        if site.signature.region is None:
+            return captured[site]
+        return site.calls[1] - before.get(site, 0)  # regions are counted after their calls
 
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
@@ -161,8 +160,8 @@ def counting_replays(recorder: JournalRecorder, steps: Steps) -> Iterator[None]:
     def capture_end(graph: Any) -> None:
         recorder.after_call = None
         recorder.count_regions()
-        rows = [row for row in list(recorder.rows.values()) if row.signature.device == "cuda"]
-        calls = [(row, count) for row in rows if (count := captured_calls(row))]
+        sites = [site for site in list(recorder.sites) if site.signature.device == "cuda"]
+        calls = [(site, count) for site in sites if (count := captured_calls(site))]
         add(calls, -1)
         graphs[graph], steps.captured = (calls, steps.captured or []), None
         end(graph)

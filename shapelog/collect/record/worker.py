@@ -20,7 +20,6 @@ from shapelog.collect.record.command import Script
 from shapelog.collect.record.journal import JournalWriter
 from shapelog.collect.record.recorder import JournalRecorder, RunFacts
 from shapelog.collect.record.steps import Steps, counting_replays
-from shapelog.core.ops import op_matcher
 
 _PACKAGE = str(Path(__file__).parents[2])
 _writer: JournalWriter
@@ -44,7 +43,7 @@ def run_script(script: Script, recording: Recording) -> Failure | None:
         peek = stack.enter_context(recording_context(recording, facts.add_caveat))
         if script.world_size and not recording.simulated:
             stack.enter_context(simulated_group(facts.add_caveat))
-        recorder = JournalRecorder(facts, op_matcher(recording.ops or "all"), peek)
+        recorder = JournalRecorder(facts, recording, peek)
         steps = Steps(script.window, recorder, facts, _writer.steps)
         stack.enter_context(steps.watching())
         stack.enter_context(counting_replays(recorder, steps))

@@ -1,6 +1,7 @@
 """A signature in a few words, in its field's terms."""
 
 import functools
+import re
 from typing import Any
 
 from shapelog.core.ops.cost import family_sizes
@@ -50,3 +51,13 @@ def some_models(models: list[str], most: int = 1) -> str:
     """The first of these models, and how many others there are."""
     text = ", ".join(models[:most])
     return f"{text} +{len(models) - most}" if len(models) > most else text
+
+
+def problem_name(signature: Signature) -> str:
+    """What an exported call is known by, such as `mm_5cc433e2`."""
+    return as_word(f"{short_op(signature.op)} {signature.id[:SHORT_ID]} {signature.mask or ''}")
+
+
+def as_word(text: str) -> str:
+    """Fit for a file's name, and for Python source."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")

@@ -11,7 +11,7 @@ from shapelog.core.ops.gemm import GEMM
 from shapelog.core.ops.index import INDEX
 from shapelog.core.ops.loss import LOSS
 from shapelog.core.ops.members import OpSet
-from shapelog.core.ops.regions import FUSED
+from shapelog.core.ops.regions import FUSED, MODULE
 from shapelog.core.ops.rnn import RNN
 from shapelog.core.ops.triton import TRITON
 
@@ -42,6 +42,7 @@ _REDUCTIONS = """sum nansum mean prod amax amin aminmax max min argmax argmin al
 # An op belongs to the first family that has it as a member.
 _IN_ORDER = (
     FUSED,
+    MODULE,
     TRITON,
     GEMM,
     CONV,

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from shapelog.core.ops.arguments import Arguments, Unknown
+from shapelog.core.ops.attention import SDPA
+from shapelog.core.ops.conv import CONV
 from shapelog.core.ops.family import Family, Sizes
 from shapelog.core.ops.gemm import GEMM
 from shapelog.core.ops.members import OpSet
+from shapelog.core.ops.rnn import RNN
 from shapelog.core.signature import Signature, TensorSpec, contiguous_strides
 from shapelog.core.signature.region import GRAD_OUTPUT
 
@@ -25,7 +28,9 @@ STEP_FUNCTIONS = {
     "nll_loss": "ops.aten.nll_loss.default",
     "nll_loss2d": "ops.aten.nll_loss2d.default",
 }
-PICK = "pick"  # the one other step: an item of an earlier step's list of results
+PICK = "pick"  # a step that takes an item of a list
+READ = "read"  # marks where a module's Python read a value, on which its later steps may depend
+PACK = "pack"  # one that makes a tuple of a module's results
 
 
 def is_backward(signature: Signature) -> bool:
@@ -34,12 +39,13 @@ def is_backward(signature: Signature) -> bool:
 
 
 def backward_of(forward: Signature) -> Signature:
-    """It takes the output's gradient too, and returns those of the inputs. It has no members."""
+    """It takes the first output's gradient too, and returns those of the inputs. No members."""
     assert forward.region is not None
     gradients = tuple(_dense(forward.arguments[name]) for name in forward.region.requires_grad)
+    output = next(tensor for tensor in forward.output_tensors if tensor.is_floating)
     return replace(
         forward,
-        inputs=(*forward.inputs, (GRAD_OUTPUT, forward.outputs[0])),
+        inputs=(*forward.inputs, (GRAD_OUTPUT, output)),
         outputs=gradients,
         region=replace(forward.region, members=()),
     )
@@ -58,23 +64,29 @@ def _sizes(args: Arguments) -> Sizes:
 
 
 def _flops(args: Arguments) -> int:
-    """Those of its GEMMs, which a fused kernel has to do as well."""
-    assert GEMM.flops is not None
-    products = [call for call in args.signature.members if call.op in GEMM.members]
-    if not products:
+    """Those of its GEMMs, convolutions and attention, which a fused kernel has to do as well."""
+    counts = [
+        family.flops(Arguments(call))
+        for call in args.signature.members
+        for family in (GEMM, CONV, SDPA, RNN)
+        if family.flops and call.op in family.members
+    ]
+    if not counts:
         raise Unknown("flops")
-    return sum(GEMM.flops(Arguments(product)) for product in products)
+    return sum(counts)
 
 
-# A pattern has no overload, unlike an op of a library that is itself named `fused`.
+# A region has no overload, unlike an op of a library that is itself named `fused`.
 FUSED = Family("fused", OpSet("fused::*."), sizes=_sizes, flops=_flops)
+MODULE = Family("region", OpSet("region::*."), sizes=_sizes, flops=_flops)
+REGION_FAMILIES = (FUSED.name, MODULE.name)
 
 
 def is_region(op: str) -> bool:
     """Whether the name stands for a graph of other logged calls."""
-    return op in FUSED.members
+    return op in FUSED.members or op in MODULE.members
 
 
 def names_regions(term: str) -> bool:
     """Whether a term of OPS may select regions, which `all` and bare globs never do."""
-    return term.partition(".")[0] == FUSED.name
+    return term.partition(".")[0] in REGION_FAMILIES

@@ -44,6 +44,9 @@ BOUND_BY_MEMORY = OpSet(
     fsdp::all_gather_copy_in inductor::accumulate_grad triton::triton_poi_* triton::triton_red_*
     triton::triton_per_* triton::triton_for_*"""
 )
+# These pass tensors between the ranks of a group.
+COLLECTIVES = OpSet("*c10d*::* _dtensor::*")
+
 # These backward ops need only the sizes of the forward pass's input.
 READS_ONLY_SIZES = OpSet(
     """*avg_pool?d_backward *max_pool?d_with_indices_backward adaptive_max_pool?d_backward

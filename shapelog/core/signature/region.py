@@ -18,7 +18,7 @@ def variable(name: str) -> Symbol:
 
 
 class Step(NamedTuple):
-    """`result = function(*args, **kwargs)`. Only the functions of `ops/regions.py` can be named."""
+    """`result = function(*args, **kwargs)`. It names an op, or one of `STEP_FUNCTIONS`."""
 
     result: str
     function: str
@@ -35,13 +35,17 @@ class Region:
     requires_grad: tuple[str, ...] = ()  # the inputs that gradients flow to
     # The `op` and `args` of the logged calls that it is made of. They are no part of its id.
     members: tuple[tuple[str, str], ...] = ()
+    weights: tuple[str, ...] = ()  # the inputs that are a module's parameters and buffers
+    written: tuple[str, ...] = ()  # and those that its steps change in place
 
     def canonical(self) -> dict[str, Any]:
         steps = [
             [result, function, codec.encode(args), codec.encode(kwargs)]
             for result, function, args, kwargs in self.steps
         ]
-        return {"steps": steps, "keywords": self.keywords, "requires_grad": self.requires_grad}
+        names = {"keywords": self.keywords, "requires_grad": self.requires_grad}
+        optional = {"weights": self.weights, "written": self.written}
+        return {"steps": steps, **names, **{key: given for key, given in optional.items() if given}}
 
     def encode(self) -> dict[str, Any]:
         return self.canonical() | {"members": self.members}
@@ -62,4 +66,6 @@ class Region:
             tuple(map(str, data["keywords"])),
             tuple(map(str, data["requires_grad"])),
             tuple((str(op), str(args)) for op, args in data["members"]),
+            tuple(map(str, data.get("weights", ()))),
+            tuple(map(str, data.get("written", ()))),
         )

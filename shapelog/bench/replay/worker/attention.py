@@ -13,7 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shapelog._torch import internals
 from shapelog._torch.error_wordings import is_about_other_backends, lacks_attention_backend
 from shapelog._util.errors import first_line
-from shapelog.bench.correctness.attention import (
+from shapelog.bench.replay.outcomes import Refused
+from shapelog.core.ops import bare_name, family_of
+from shapelog.rebuild.attention import (
     Band,
     band_of,
     first_given,
@@ -22,9 +24,7 @@ from shapelog.bench.correctness.attention import (
     learns_mask,
     mask_of,
 )
-from shapelog.bench.replay.outcomes import Refused
-from shapelog.core.ops import bare_name, family_of
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.devices import lacks_kernel
 from shapelog.rebuild.passes import Passes
 from shapelog.rebuild.resolve import resolve_op

@@ -33,6 +33,7 @@ from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.worker import environment, instructions, kernels
 from shapelog.bench.replay.worker.case import Case
 from shapelog.bench.replay.worker.cuda import CudaDevice
+from shapelog.bench.replay.worker.registry import implement
 from shapelog.bench.timers import (
     GPU_TIMERS,
     CannotTime,
@@ -49,7 +50,8 @@ from shapelog.core.cards import find_card
 from shapelog.core.run import is_simulated_process
 from shapelog.core.signature import Signature
 from shapelog.process.workers.imports import imported_files
-from shapelog.rebuild.call import Call, op_of
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import op_of
 from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
 from shapelog.rebuild.reduce import Reduction, reductions
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
@@ -121,7 +123,7 @@ class Bench:
 
     def _implementation(self, index: int) -> kernels.Implementation:
         if index not in self._implementations:
-            self._implementations[index] = kernels.implement(self.impls[index], self.impls)
+            self._implementations[index] = implement(self.impls[index], self.impls)
             self._implementations[index].overwrites = bool(self.settings.overwrites)
             if self.impls[index].traits.is_users:
                 self._import_faults[index] = self._patches.undo_import()
@@ -155,7 +157,10 @@ class Bench:
     def load(self, signature: Signature, inputs: Path | None, attempt: int, scope: Scope) -> None:
         """Builds the call. `inputs` holds another interpreter's tensors, to use for ours."""
         self._unload()
-        self._triton.aim_at(scope)
+        self._aim_at(signature, scope)
+        obstacles = [each.obstacle() for each in list(self._implementations.values())[1:]]
+        if obstacles and all(obstacles):  # the baseline alone would tell nothing
+            raise Refused(obstacles[0])
         case = Case(signature, self.impls, self._implementation, self.settings, self._patches)
         op = op_of(signature)
         only_torch = not any(impl.traits.is_users for impl in self.impls)
@@ -164,6 +169,11 @@ class Bench:
             raise Refused(f"needs {signature.device}")
         case.build(attempt, inputs)
         self.case = case
+
+    def _aim_at(self, signature: Signature, scope: Scope) -> None:
+        self._triton.aim_at(scope)
+        for implementation in self._implementations.values():
+            implementation.choose(signature, scope.problem)
 
     def _unload(self) -> None:
         """Frees the last call's memory before the next one's is taken."""
@@ -232,7 +242,7 @@ class Bench:
                 kernel.run()
 
         self._unload()
-        self._triton.aim_at(scope)
+        self._aim_at(signature, scope)
         self._implementation(index).in_training = signature.in_training
         return rehearse(self._triton, signature, run)
 

@@ -29,7 +29,8 @@ from shapelog.core.ops import count_bytes, family_of
 from shapelog.core.ops.regions import is_backward
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Signature
-from shapelog.rebuild.call import Call, rebuild
+from shapelog.rebuild.bound import Call
+from shapelog.rebuild.call import rebuild
 
 
 class Case:

@@ -13,7 +13,7 @@ from typing import Any
 from shapelog.bench.replay.impls import Impl
 from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.worker import environment
-from shapelog.bench.replay.worker.kernels import implement
+from shapelog.bench.replay.worker.registry import implement
 from shapelog.core.signature import Signature
 from shapelog.process.workers.client import load_package_source
 from shapelog.process.workers.imports import import_all

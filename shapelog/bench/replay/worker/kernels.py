@@ -6,25 +6,26 @@ import functools
 import inspect
 import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from shapelog._torch import internals
+from shapelog._torch.error_wordings import lacks_derivative
 from shapelog._util.errors import ShapeLogError, first_line, unknown
-from shapelog._util.trees import map_leaves
 from shapelog.bench.replay.impls import Impl
 from shapelog.bench.replay.outcomes import Refused
 from shapelog.bench.replay.worker import extensions
 from shapelog.bench.replay.worker.attention import Attention
 from shapelog.core.ops import family_of
+from shapelog.core.signature import Signature
 from shapelog.process.workers.imports import import_user_module
-from shapelog.rebuild.call import Call
+from shapelog.rebuild.bound import Call
 from shapelog.rebuild.devices import lacks_kernel
 from shapelog.rebuild.passes import Passes
-from shapelog.rebuild.region_op import RegionOp
+from shapelog.rebuild.region_op import RegionOp, on_intermediates
 from shapelog.rebuild.triton_op import TritonOp
 
 _UNEXPECTED_KEYWORD = re.compile(r"unexpected keyword argument '(\w+)'")
@@ -75,6 +76,13 @@ class Implementation(abc.ABC):
     @abc.abstractmethod
     def _bind(self, call: Call, device: str) -> Kernel: ...
 
+    def choose(self, signature: Signature, problem: str) -> None:  # noqa: B027
+        """Before each call is bound. `problem` names the logged one, which may be larger."""
+
+    def obstacle(self) -> str | None:
+        """Why it cannot serve the chosen call, if that is plain without any tensor."""
+        return None
+
     def forget(self) -> None:  # noqa: B027
         """Drop what it kept for the previous signature."""
 
@@ -97,6 +105,11 @@ class RecordedOp(Implementation):
         if isinstance(call.op, TritonOp) and call.op.is_interpreted:
             return Kernel(run, label="under Triton's interpreter")
         return Kernel(run)
+
+    def refusal(self, error: Exception) -> str | None:
+        if lacks_derivative(error):  # the model had an `autograd.Function` around it
+            return f"its backward pass cannot be rebuilt: {first_line(error, 120)}"
+        return None
 
 
 class CompiledOp(RecordedOp):
@@ -150,7 +163,7 @@ class UserFunction(Implementation):
     def _bind(self, call: Call, device: str) -> Kernel:
         if isinstance(call.op, RegionOp):
             self._keywords = set(call.op.keywords)
-            function = _on_intermediates(self.function) if self.overwrites else self.function
+            function = on_intermediates(self.function) if self.overwrites else self.function
             return Kernel.of(call.op.passes(function, call.arguments))
         args, kwargs = internals.split_arguments(call.op, call.arguments)
         if not _accepts(self.function, *args, **kwargs):
@@ -211,34 +224,6 @@ class ExtensionFunction(Implementation):
             raise Refused(_lacks(left_out[0].name))
         args = [call.arguments.get(p.name, p.default) for p in parameters[:arity]]
         return Kernel(functools.partial(self.extension.function, *args))
-
-
-# By the kinds of `impls.KINDS`.
-IMPLEMENTATIONS: dict[str, type[Implementation]] = {
-    "aten": RecordedOp,
-    "compile": CompiledOp,
-    "sdpa": AttentionBackend,
-    "user": UserFunction,
-    "user_sdpa": UserAttention,
-    "extension": ExtensionFunction,
-}
-
-
-def implement(impl: Impl, others: Sequence[Impl] = ()) -> Implementation:
-    """`others` are those that it is compared with."""
-    implementation = IMPLEMENTATIONS[impl.kind](impl)
-    implementation.matches_attention = any(other.traits.is_attention for other in others)
-    return implementation
-
-
-def _on_intermediates(function: Callable) -> Callable:
-    """Autograd lets nobody overwrite a leaf, and a model's activations are none."""
-
-    def intermediate(tensor: torch.Tensor) -> torch.Tensor:
-        alias = torch.ops.aten._unsafe_view.default
-        return alias(tensor, tensor.shape) if tensor.requires_grad else tensor
-
-    return lambda *args, **kwargs: function(*map_leaves(torch.Tensor, intermediate, args), **kwargs)
 
 
 def _lacks(argument: str) -> str:

@@ -1,0 +1,1 @@
+"""Counting regions and their backward passes, and finding those that are modules."""
