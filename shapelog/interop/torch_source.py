@@ -104,7 +104,7 @@ class CallSource:
         self.result = signature.region.steps[-1].result
 
     def _step(self, step: Step) -> str:
-        args = list(map(self._text, step.args))
+        args = list(map(self._text if step.function == PICK else self._size, step.args))
         kwargs = {name: self._text(value) for name, value in step.kwargs}
         if step.function == PICK:
             return f"{args[0]}[{args[1]}]"
@@ -126,6 +126,9 @@ class CallSource:
 
     def _call(self, op: Any, texts: dict[str, str], given: dict[str, Any] | None) -> str:
         """`given` is None if more than the first result is needed."""
+        if self._as_problem and str(op) == "aten.histc.default":  # only a GPU counts integers
+            values, *others = texts.values()
+            return f"torch.histc({', '.join([f'{values}.float()', *others])}).to({values}.dtype)"
         is_attention = str(op) in _PLAIN_ATTENTION and given is not None
         if not (self._as_problem and is_attention):
             return f"torch.ops.{op}({_argument_list(*internals.split_arguments(op, texts))})"
@@ -144,6 +147,9 @@ class CallSource:
             for tensor in self.inputs:
                 if size in tensor.spec.shape:
                     return f"{tensor.name}.size({tensor.spec.shape.index(size)})"
+            for tensor in self.inputs:
+                if 2 * size in tensor.spec.shape:
+                    return f"{tensor.name}.size({tensor.spec.shape.index(2 * size)}) // 2"
         return self._text(size)
 
     def _text(self, value: Value) -> str:

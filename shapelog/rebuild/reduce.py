@@ -139,14 +139,14 @@ def _resized(signature: Signature, sizes: Sizes) -> Signature | None:
     halves = {size // 2: sizes.get(size, size) // 2 for size in logged if size % 2 == 0}
     derived |= {half: new for half, new in halves.items() if half not in logged}
 
-    def resize(value: Any, in_list: bool = False) -> Any:
+    def resize(value: Any, among: tuple = ()) -> Any:
         if isinstance(value, TensorSpec):
             return _resized_tensor(value, sizes)
         if isinstance(value, tuple):
-            return tuple(resize(item, len(value) > 2 or in_list) for item in value)
-        is_size = type(value) is int and (value >= _LEAST_SCALAR or (in_list and value > 4))
+            return tuple(resize(item, value) for item in value)
+        is_size = type(value) is int and (value >= _LEAST_SCALAR or (len(among) > 2 and value > 4))
         resized = sizes.get(value, derived.get(value, value)) if is_size else value
-        if is_size and not in_list and halves.get(value, resized) != resized:
+        if is_size and len(set(among)) < 2 and halves.get(value, resized) != resized:
             raise ValueError("it may be one size, or where a slice halves another")
         return resized
 

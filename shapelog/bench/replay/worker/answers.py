@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from shapelog._torch.error_wordings import lacks_kernel
+from shapelog._util.errors import first_line
 from shapelog._util.trees import leaves
 from shapelog.bench.correctness import results
 from shapelog.bench.replay.outcomes import Refused
@@ -26,6 +28,10 @@ class Answers(Implementation):
         if len(results.needed_outputs(self._signature)) > 1:
             return "its problem asks for only the first of its results"
         return None
+
+    def refusal(self, error: Exception) -> str | None:
+        """A problem may call an op that only a GPU has."""
+        return f"not on this device: {first_line(error, 120)}" if lacks_kernel(error) else None
 
     def _bind(self, call: Call, device: str) -> Kernel:
         if obstacle := self.obstacle():
