@@ -244,7 +244,7 @@ def fit_steps(
 
 def fitted_part(folder: Path, cache: Path) -> tuple[list[Measured], dict[str, Measured]]:
     """The timm models on each GeForce card, and the H100 traces."""
-    gpu_times.log_timm_steps(folder, cache)
+    gpu_times.log_timm_steps(folder, cache, "eval")
     models = [gpu_times.timm(folder, cache, key, "eval", held_out=False) for key in GEFORCE_CARDS]
     traces = gpu_times.traces(folder, cache)
     return models, {name: trace for name, trace in traces.items() if name.startswith("h100")}

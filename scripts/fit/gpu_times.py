@@ -127,11 +127,14 @@ def attention(folder: Path, card: str, kinds: list[str], held_out: bool, most: i
     return _single_calls(card, signatures, table["us"])
 
 
-def log_timm_steps(folder: Path, cache: Path) -> None:
+def log_timm_steps(folder: Path, cache: Path, *modes: str) -> None:
     """In another process, since the simulated GPU must be loaded before torch."""
-    if any(timm_steps.is_pending(step, cache) for step in timm_steps.published_steps(folder)):
+    steps = [step for step in timm_steps.published_steps(folder) if step.mode in modes]
+    if any(timm_steps.is_pending(step, cache) for step in steps):
         print(f"logging timm's models into {cache}, which takes some minutes", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", timm_steps.__name__, folder, cache], check=True)
+        subprocess.run(
+            [sys.executable, "-m", timm_steps.__name__, folder, cache, *modes], check=True
+        )
 
 
 def timm(folder: Path, cache: Path, card: str, mode: str, held_out: bool | None) -> Measured:

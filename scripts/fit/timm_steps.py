@@ -1,8 +1,8 @@
 """The steps that timm's published benchmarks timed, and logs of them from the simulated GPU.
 
-    python -m scripts.fit.timm_steps GPU_TIMES CACHE
+    python -m scripts.fit.timm_steps GPU_TIMES CACHE MODE...
 
-logs every step that CACHE lacks. `fit_estimates.py` and `check_estimates.py` run this themselves.
+logs every step that CACHE lacks. The fit and its check run this themselves.
 """
 
 import contextlib
@@ -10,15 +10,19 @@ import csv
 import hashlib
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shapelog.collect.target import Target
 from shapelog.core.cards import CARDS
 
 # By card and mode: the file, and how many of its models to take.
 TABLES = {
     ("rtx4090", "eval"): ("benchmark-infer-amp-nchw-pt291-cu128-4090.csv", 190),
     ("rtx5090", "eval"): ("benchmark-infer-amp-nchw-pt291-cu130-5090.csv", 190),
+    ("rtx4090", "compiled"): ("compiled.csv", 60),
+    ("rtx5090", "compiled"): ("compiled.csv", 60),
     ("rtx3090", "eval"): ("benchmark-infer-amp-nchw-pt240-cu124-rtx3090.csv", 60),
     ("rtx3090", "train"): ("benchmark-train-amp-nchw-pt112-cu113-rtx3090.csv", 16),
 }
@@ -60,8 +64,13 @@ def published_steps(folder: Path) -> list[Step]:
         with (folder / "timm" / name).open(newline="") as file:
             rows = list(csv.DictReader(file))
         models = sorted({row["model"] for row in rows}, key=_digest)[:most]
-        for row in rows:
-            if row["model"] in models:
+        for row in (row for row in rows if row["model"] in models):
+            if mode == "compiled" and row["card"] == card:
+                sizes = int(row["img_size"]), int(row["batch"])
+                steps.append(
+                    Step(card, mode, row["model"], *sizes, 1e3 * float(row["compiled_ms"]))
+                )
+            elif mode != "compiled":
                 sizes = int(row[f"{prefix}_img_size"]), int(row[f"{prefix}_batch_size"])
                 us = 1000 * float(row[f"{prefix}_step_time"])
                 steps.append(Step(card, mode, row["model"], *sizes, us))
@@ -108,6 +117,9 @@ def _record(step: Step, cache: Path) -> None:
     images = torch.empty(step.batch_size, channels, step.image_size, step.image_size, device="cuda")
     optimizer = torch.optim.SGD(network.parameters(), lr=1e-4)
     recorder = Recorder(peek=None)
+    if step.mode == "compiled":
+        torch.compiler.reset()
+        network = torch.compile(network)
     with simulation(lambda caveat: None), recorder, torch.set_grad_enabled(training):
         with torch.autocast("cuda", torch.bfloat16):
             logits = network(images)
@@ -120,14 +132,14 @@ def _record(step: Step, cache: Path) -> None:
     write_rows(step.log(cache), to_table(run, entries), {"merged": False})
 
 
-def main(folder: Path, cache: Path) -> None:
+def main(folder: Path, cache: Path, modes: Sequence[str]) -> None:
     from shapelog.capture.simulator import runtime
 
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(Target("cuda", True, CARDS["rtx4090"]).environment(), HF_HUB_OFFLINE="1")
     runtime.load(CARDS["rtx4090"])
     cache.mkdir(parents=True, exist_ok=True)
     for step in published_steps(folder):
-        if is_pending(step, cache):
+        if step.mode in modes and is_pending(step, cache):
             try:
                 with contextlib.redirect_stdout(sys.stderr):
                     _record(step, cache)
@@ -136,4 +148,4 @@ def main(folder: Path, cache: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), sys.argv[3:])

@@ -84,7 +84,7 @@ def report_intervals(name: str, parts: Sequence[Measured], training: bool, gated
 
 
 def check_timm(folder: Path, cache: Path) -> None:
-    gpu_times.log_timm_steps(folder, cache)
+    gpu_times.log_timm_steps(folder, cache, "eval", "train")
     parts = [gpu_times.timm(folder, cache, card, "eval", held_out=True) for card in GEFORCE_CARDS]
     for card, part in zip(GEFORCE_CARDS, parts, strict=True):
         report_errors(f"timm inference on {card}", [part], _TIMM_TARGET)

@@ -68,3 +68,13 @@ def join_fake_group(size: int) -> str:
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     return torch.distributed.distributed_c10d._get_default_group().group_name
+
+
+def ranks_of(group: Any) -> list[int]:
+    """Of a group as an op gets it: by its name, or as the dispatcher's own object."""
+    c10d = torch.distributed.distributed_c10d
+    if isinstance(group, str):
+        group = c10d._resolve_process_group(group)
+    elif isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return list(c10d._world.pg_group_ranks.get(group) or range(group.size()))

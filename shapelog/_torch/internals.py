@@ -1,7 +1,6 @@
 """torch's private APIs, under our own names, so that a new release breaks only this package."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
@@ -253,12 +252,6 @@ def handles_dispatch(tensor_type: type) -> bool:
     return handler not in (None, torch._C._disabled_torch_dispatch_impl)
 
 
-def has_compiled_graphs() -> bool:
-    """Whether `torch.compile` has compiled anything in this process."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    return utils is not None and utils.counters["stats"]["unique_graphs"] > 0
-
-
 def keep_compilation_metrics() -> None:
     """From now on, and all of them: by default torch keeps only the last few."""
     from torch._dynamo import utils
@@ -286,6 +279,11 @@ def hide_from_compiler(function: Callable) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def never_compiled(function: Callable) -> Callable:
+    """It runs as Python even where compiled code calls it."""
+    return torch._disable_dynamo(functools.wraps(function)(lambda *args: function(*args)))
 
 
 def stored_entries(sparse: torch.Tensor) -> int:
@@ -372,3 +370,12 @@ def registered_ops() -> list[str]:
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """Calls it when the backward pass that is running on this thread has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def fusable_ops() -> frozenset[str]:
+    """The bare names that can stand in the name of one of Inductor's kernels."""
+    ops = (op.split(".") for op in registered_ops())
+    names = (name for space, name, _ in ops if space == "aten" and not name.endswith("_"))
+    others = "convert_element_type inductor_lookup_seed inductor_random prepare_softmax_online"
+    return frozenset((*names, *others.split(), "flex_attention", "flex_attention_backward"))

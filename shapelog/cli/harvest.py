@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 _SIMULATED = ", ".join(f"sim:{card}" for card in CARDS)
 Device = Annotated[
-    str, Option(metavar="D", help=f"Run on auto, cuda, cpu, sim, {_SIMULATED} or sim:cpu.")
+    str,
+    Option(
+        metavar="D", help=f"Run on auto, cuda, cpu, sim, {_SIMULATED}, sim:CARD.toml or sim:cpu."
+    ),
 ]
 OpFilter = Annotated[str | None, Option("--ops", metavar="OPS", help="Keep only these ops.")]
 Regions = Annotated[
@@ -106,6 +109,7 @@ def harvest(
         str | None,
         Option(metavar="N,...", help="Run language models as one of N tensor-parallel ranks."),
     ] = None,
+    compile: Annotated[bool, Option("--compile", help="Run under torch.compile.")] = False,
     ops: OpFilter = None,
     regions: Regions = None,
     values: Values = True,
@@ -144,15 +148,16 @@ def harvest(
         if suite != "llm":
             raise ShapeLogError("no --models given; use --models all, or see `shapelog models`")
         models = "all"
-    permissions = {"download": download, "trust_remote_code": trust_remote_code}
+    wishes = {"download": download, "trust_remote_code": trust_remote_code, "compile": compile}
     source = find_suite(suite, torchbench, detectron2)
-    planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, tp, **permissions)
+    planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, tp, **wishes)
     planned = take_shard(planned, shard)
     settings = CollectSettings(
         folder=logs,
         ops=ops,
         regions=tuple(split_list(regions or "")),
         values=values,
+        eager=not compile,
         jobs=jobs,
         timeout=timeout,
         resume=resume,
@@ -257,8 +262,12 @@ def record(
     ] = StepEnd.optimizer,
     world_size: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Run as rank 0 of a simulated group of N processes."),
+        Option(min=1, metavar="N", help="Run as one rank of a simulated group of N processes."),
     ] = None,
+    rank: Annotated[
+        int | None, Option(min=0, metavar="R", help="Be this rank of the group. The default is 0.")
+    ] = None,
+    eager: Annotated[bool, Option("--eager", help="Run compiled code without Inductor.")] = False,
     device: Device = "auto",
     ops: OpFilter = None,
     regions: Regions = None,
@@ -284,11 +293,13 @@ def record(
         raise ShapeLogError(f"--name {name!r} is not a name; give printable text")
     window = Window(skip=skip, steps=steps, step=step.value)
     script = parse_script(["-m", *command] if module else command, window, world_size)
+    script = dataclasses.replace(script, rank=rank)
     settings = CollectSettings(
         folder=logs,
         ops=ops,
         regions=tuple(split_list(regions or "")),
         values=values,
+        eager=eager,
         timeout=timeout,
         force=force,
         allow_writes=allow_writes,

@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 
 from shapelog._torch import allocator
+from shapelog._util.errors import ShapeLogError
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.capture.recorder.summary import Peek, readable
 from shapelog.capture.simulator.session import simulation
 from shapelog.collect.job import Recording
@@ -22,7 +24,7 @@ _FUSING_BACKENDS = ("inductor", "cudagraphs", None)
 
 @contextlib.contextmanager
 def recording_context(recording: Recording, caveat: Callable[[str], None]) -> Iterator[Peek | None]:
-    """Turns Inductor off, and the simulator on if there is one. Yields how to read values."""
+    """Turns the simulator on if there is one, and Inductor off if asked. Yields a `Peek`."""
     with contextlib.ExitStack() as stack:
         simulator = stack.enter_context(simulation(caveat)) if recording.simulated else None
 
@@ -32,12 +34,21 @@ def recording_context(recording: Recording, caveat: Callable[[str], None]) -> It
                 simulator.fuses_attention = True
                 warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
 
-        eager = _eager(torch.compile, note_compiling)
-        stack.enter_context(mock.patch.object(torch, "compile", eager))
+        if recording.eager:
+            eager = _eager(torch.compile, note_compiling)
+            stack.enter_context(mock.patch.object(torch, "compile", eager))
+        else:
+            stack.enter_context(COMPILER.watching())
+            COMPILER.hooks.mark_origins()
+            COMPILER.hooks.on_misfit(_refuse_compiling)
         if recording.device == "cuda":
             stack.enter_context(_following_allocator_variables())
         peek = readable if simulator is None else simulator.peek
         yield peek if recording.values else None
+
+
+def _refuse_compiling(misfit: str) -> None:
+    raise ShapeLogError(f"cannot follow Inductor, as {misfit}; --eager records without it")
 
 
 def _following_allocator_variables() -> contextlib.AbstractContextManager:

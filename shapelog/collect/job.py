@@ -20,6 +20,7 @@ class Recording:
     ops: str | None = None
     regions: tuple[str, ...] = ()  # the classes of modules that are logged as regions
     values: bool = True
+    eager: bool = True  # whether Inductor is turned off
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class CollectSettings:
     ops: str | None = None
     regions: tuple[str, ...] = ()  # the classes of modules that are logged as regions
     values: bool = True
+    eager: bool = True  # whether Inductor is turned off
     jobs: int | None = None
     timeout: float | None = None
     resume: bool = False
@@ -68,7 +70,7 @@ class CollectSettings:
 
     def recording(self, device: str, simulated: bool) -> Recording:
         shared: dict[str, Any] = {"ops": self.ops, "regions": self.regions, "values": self.values}
-        return Recording(device=device, simulated=simulated, **shared)
+        return Recording(device=device, simulated=simulated, eager=self.eager, **shared)
 
 
 def missing_regions(classes: Iterable[str], entries: Iterable[Entry]) -> list[str]:

@@ -30,6 +30,7 @@ def status_of(run: Run, status: str, **details: Any) -> RunStatus:
         caveats=list(run.caveats),
         versions=dict(run.versions),
         finished=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        **(run.compilation._asdict() if run.compilation else {}),
         **details,
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shapelog._util.errors import ShapeLogError, unknown
 from shapelog.capture.simulator import runtime
-from shapelog.core.cards import CARDS
+from shapelog.core.cards import CARDS, Card, find_card
 from shapelog.core.run import SIMULATED_VARIABLE
 from shapelog.process.workers import Server, WorkerFailure
 from shapelog.process.workers.gpus import showing_only, visible_gpus
@@ -30,7 +30,7 @@ class Target:
 
     device: str  # cuda or cpu
     simulated: bool
-    card: str | None = None  # a key of `CARDS`
+    card: Card | None = None  # that is simulated
     reason: str = ""  # why `auto` chose it
     gpus: int = 1  # how many are simulated
 
@@ -41,7 +41,7 @@ class Target:
     @property
     def gpu(self) -> str | None:
         if self.card is not None:
-            return CARDS[self.card].name
+            return self.card.name
         return next(iter(visible_gpus().values())) if self.device == "cuda" else None
 
     def describe(self) -> str:
@@ -72,15 +72,16 @@ class Target:
             "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's Triton and CuTe kernels need the driver
             "USE_PYTORCH_KERNEL_CACHE": "0",
             "PYTORCH_JIT": "0",  # its fuser would compile and launch kernels of its own
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool would build kernels
             "OMP_NUM_THREADS": "1",
             "MALLOC_MMAP_THRESHOLD_": str(1 << 20),  # large CPU tensors get fresh, untouched pages
         }
 
 
 def resolve_target(device: str) -> Target:
-    """From one of `DEVICES`."""
-    if device not in DEVICES:
-        raise unknown("device", device, DEVICES)
+    """From one of `DEVICES`, or `sim:` and a card's file."""
+    if device not in DEVICES and not (device.startswith("sim:") and device.endswith(".toml")):
+        raise unknown("device", device, DEVICES, "or sim:FILE.toml")
     if device in ("cpu", "sim:cpu"):
         return Target("cpu", simulated=device == "sim:cpu")
     if device in ("auto", "cuda") and visible_gpus():
@@ -90,7 +91,7 @@ def resolve_target(device: str) -> Target:
     obstacle = runtime.obstacle()
     if obstacle is None:
         reason = "no GPU found, so " if device == "auto" else ""
-        return Target("cuda", True, device.partition(":")[2] or "a100", reason)
+        return Target("cuda", True, find_card(device.partition(":")[2] or "a100"), reason)
     return _without_simulated_gpu(obstacle, may_fall_back=device == "auto")
 
 

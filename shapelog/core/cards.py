@@ -36,6 +36,9 @@ class Card:
     gb_per_second: float  # of memory bandwidth
     l2_mib: float
     tflops: Mapping[str, float] = field(hash=False)  # on tensor cores, apart from f32
+    link_gb_per_second: float = 32  # one way, to the node's other GPUs; PCIe 4 without NVLink
+    network_gb_per_second: float = 25  # one way, for each GPU, to other nodes
+    clock: float = 1.0  # the share of the datasheet's clock that it keeps up under load
 
     def peak_flops(self, dtype: str, tf32: bool = False) -> float | None:
         """FLOP/s of a GEMM on a dtype such as `bf16`, or None if the card has no rate for it."""
@@ -60,7 +63,6 @@ _HOPPER_SXM = {"f64": 67, "f32": 67, "tf32": 494.5, "bf16": 989, "f8": 1978, "i8
 
 # Each key is also a simulated device, `sim:KEY`.
 CARDS = {
-    # Not the 40 GB card: torchbench changes its default batch sizes on that one.
     "a100": Card(
         "NVIDIA A100-SXM4-80GB",
         sm=80,
@@ -69,6 +71,7 @@ CARDS = {
         gb_per_second=2039,
         l2_mib=40,
         tflops={"f64": 19.5, "f32": 19.5, "tf32": 156, "bf16": 312, "i8": 624},
+        link_gb_per_second=300,
     ),
     "h100": Card(
         "NVIDIA H100 80GB HBM3",
@@ -78,6 +81,8 @@ CARDS = {
         gb_per_second=3350,
         l2_mib=50,
         tflops=_HOPPER_SXM,
+        link_gb_per_second=450,
+        network_gb_per_second=50,
     ),
     "h200": Card(
         "NVIDIA H200",
@@ -87,6 +92,8 @@ CARDS = {
         gb_per_second=4800,
         l2_mib=60,
         tflops=_HOPPER_SXM,
+        link_gb_per_second=450,
+        network_gb_per_second=50,
     ),
     "b200": Card(
         "NVIDIA B200",
@@ -104,6 +111,8 @@ CARDS = {
             "i8": 4500,
             "f4": 9000,
         },
+        link_gb_per_second=900,
+        network_gb_per_second=50,
     ),
     "l40s": Card(
         "NVIDIA L40S",
@@ -139,19 +148,29 @@ CARDS = {
             "i8": 838,
             "f4": 1676,
         },
+        link_gb_per_second=64,
     ),
 }
 
+CARDS["a100-40gb"] = replace(
+    CARDS["a100"], name="NVIDIA A100-SXM4-40GB", gib=40, gb_per_second=1555
+)
 # Other builds of the same chips, which logs and real machines name, but which are not simulated.
 _VARIANTS = (
-    replace(CARDS["a100"], name="NVIDIA A100-SXM4-40GB", gib=40, gb_per_second=1555),
-    replace(CARDS["a100"], name="NVIDIA A100-PCIE-40GB", gib=40, gb_per_second=1555),
-    replace(CARDS["a100"], name="NVIDIA A100 80GB PCIe", gb_per_second=1935),
+    replace(
+        CARDS["a100"],
+        name="NVIDIA A100-PCIE-40GB",
+        gib=40,
+        gb_per_second=1555,
+        link_gb_per_second=32,
+    ),
+    replace(CARDS["a100"], name="NVIDIA A100 80GB PCIe", gb_per_second=1935, link_gb_per_second=32),
     replace(
         CARDS["h100"],
         name="NVIDIA H100 PCIe",
         processors=114,
         gb_per_second=2000,
+        link_gb_per_second=64,
         tflops={"f64": 51, "f32": 51, "tf32": 378, "bf16": 756, "f8": 1513, "i8": 1513},
     ),
 )
@@ -203,7 +222,10 @@ _RATE_KEYS = {
     "fp64_tflops": "f64",
 }
 _REQUIRED_KEYS = ("bf16_tflops", "tb_per_s", "gib")
-_OPTIONAL_KEYS = ("name", "card", "sm", "processors", "l2_mib")
+_OPTIONAL_KEYS = (
+    *("name", "card", "sm", "processors", "l2_mib"),
+    *("link_gb_per_s", "network_gb_per_s", "sustained_clock"),
+)
 
 
 def _from_datasheet(path: Path, sheet: dict) -> Card:
@@ -219,6 +241,8 @@ def _from_datasheet(path: Path, sheet: dict) -> Card:
         if key not in sheet:
             raise ValueError(f"it lacks {key}")
 
+    if sheet.get("sustained_clock", 1) > 2:
+        raise ValueError("sustained_clock is no share of the datasheet's clock, as 0.8 is")
     bf16 = sheet["bf16_tflops"]
     nearest = min(CARDS.values(), key=lambda card: abs(math.log(card.tflops["bf16"] / bf16)))
     scale = bf16 / nearest.tflops["bf16"]
@@ -231,4 +255,7 @@ def _from_datasheet(path: Path, sheet: dict) -> Card:
         gb_per_second=sheet["tb_per_s"] * 1000,
         l2_mib=sheet.get("l2_mib", nearest.l2_mib),
         tflops=tflops | {dtype: sheet[key] for key, dtype in _RATE_KEYS.items() if key in sheet},
+        link_gb_per_second=sheet.get("link_gb_per_s", nearest.link_gb_per_second),
+        network_gb_per_second=sheet.get("network_gb_per_s", nearest.network_gb_per_second),
+        clock=sheet.get("sustained_clock", 1.0),
     )

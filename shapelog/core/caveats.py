@@ -93,8 +93,14 @@ class Caveat(StrEnum):
     )
     COMPILED = (
         "compiled",
-        "The process used torch.compile, so its fused kernels may be missing.",
+        "The process used torch.compile, and the log lacks its fused kernels.",
         _TIME | _LACKS_CALLS,
+    )
+    TUNING = (
+        "tuning",
+        "Inductor would have timed some choices on a GPU. Padding was chosen by estimate, and a "
+        "library's kernel was preferred to a template.",
+        _TIME,
     )
 
     # Of LLMs.

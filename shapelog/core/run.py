@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shapelog.core.ops import count_flops, family_of
+from shapelog.core.ops.collective import COLLECTIVE
 from shapelog.core.signature import Signature
 
 OPS_MARK = "/ops="
+IN_GRAPH = "graph"  # a call that a CUDA graph replays, at no cost to the host
+OVERLAPPED = "overlapped"  # a collective that other kernels do not wait for at once
 SIMULATED_VARIABLE = "SHAPELOG_SIMULATED"
 
 
@@ -45,6 +48,14 @@ class Origin:
         return Place(self.module, self.source)
 
 
+class Compilation(NamedTuple):
+    """What `torch.compile` did in a run. On the simulator, its time has no building of kernels."""
+
+    compile_seconds: float
+    graph_breaks: int
+    recompiles: int
+
+
 class Holding(NamedTuple):
     """Memory of one kind that one place had made, and that was still held at the peak."""
 
@@ -73,6 +84,7 @@ class Entry:
     kernels: tuple[str, ...] = ()  # and the kernels that it launched
     tf32: bool | None = None  # whether an fp32 call was allowed TF32; None if unknown or moot
     count_per_step: float | None = None  # where that is not `count` over the run's steps
+    launch: str | None = None  # IN_GRAPH or OVERLAPPED, if either holds
     origins: tuple[Origin, ...] = ()  # their counts add up to `count`, if there are any
 
     @property
@@ -94,6 +106,7 @@ class Run:
     batch_size: int | None = None
     seq_len: int | None = None
     tp: int | None = None  # the tensor-parallel size, if one was asked for
+    variant: str | None = None  # such as `compiled`, if one was asked for
     suffix: str | None = None  # where another source's run holds the plain name
     ops: str | None = None
     execution: str
@@ -105,6 +118,7 @@ class Run:
     gpu_peak_bytes: int | None = None  # the most that torch's allocator had handed out
     gpu_reserved_bytes: int | None = None  # the most that it had taken from the driver
     memory: tuple[Holding, ...] = ()  # what held `gpu_peak_bytes`, as far as that is known
+    compilation: Compilation | None = None  # None unless Inductor's kernels ran
     logged_share: float | None = None  # of a trace's GPU time, how much its rows hold
     caveats: tuple[str, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -114,7 +128,7 @@ class Run:
         sizes = {"b": self.batch_size, "s": self.seq_len, "tp": self.tp}
         parts = [self.suite, self.model, self.mode, self.device, self.gpu, self.dtype]
         parts += [f"{letters}{size}" for letters, size in sizes.items() if size]
-        name = "/".join(part for part in (*parts, self.suffix) if part)
+        name = "/".join(part for part in (*parts, self.variant, self.suffix) if part)
         return name + OPS_MARK + self.ops if self.ops else name
 
     @property
@@ -189,7 +203,10 @@ def joined_origins(entries: Iterable[Entry]) -> list[Entry]:
     """Makes one entry of those that differ only in their origins."""
     alike: dict[tuple, list[Entry]] = {}
     for entry in entries:
-        alike.setdefault((entry.signature, entry.phase, entry.tf32), []).append(entry)
+        group = entry.signature.op in COLLECTIVE.members and entry.user_costs
+        alike.setdefault(
+            (entry.signature, entry.phase, entry.tf32, entry.launch, group), []
+        ).append(entry)
     joined = []
     for first, *others in alike.values():
         parts = first, *others

@@ -9,8 +9,9 @@ from dataclasses import replace
 from shapelog._torch import internals
 from shapelog._torch.internals import Parameter
 from shapelog.capture.recorder.describe import default_value
+from shapelog.core.ops.inductor import is_inductors, launch_of
 from shapelog.core.run import Entry
-from shapelog.core.signature import Signature, TensorSpec, Value, enum_symbol
+from shapelog.core.signature import Signature, TensorSpec, Value, enum_symbol, tensors_in
 from shapelog.interop.literals import device_symbol
 from shapelog.rebuild.resolve import RENAMED, find_op
 
@@ -48,6 +49,12 @@ def bind(
 def bind_triton(kernel: str, args: Sequence[Value], phase: str, caveats: Iterable[str]) -> Entry:
     """One launch. A trace does not name a kernel's arguments, so they go by position."""
     _check_value(tuple(args))
+    if is_inductors(kernel):
+        sizes = [value for value in args if type(value) is int]
+        op, given = launch_of(kernel, tensors_in(tuple(args)), sizes, internals.fusable_ops())
+        return _entry(
+            Signature(op, tuple(given.items()), (), phase == "optimizer"), phase, 1, caveats
+        )
     draft = Signature(f"triton.{kernel}", _by_position(args), any_floats=phase == "optimizer")
     return _entry(draft, phase, 1, (*caveats, "schema"))
 

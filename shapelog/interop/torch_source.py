@@ -80,7 +80,7 @@ class CallSource:
         With `as_problem`, sizes are read from the inputs, and attention names no backend.
         """
         if is_launch(signature.op):
-            raise NotExpressible("a Triton launch needs its kernel, which a log does not hold")
+            raise NotExpressible("a launch needs its kernel, which a log does not hold")
         if any(tensor.layout != "strided" for tensor in signature.input_tensors):
             raise NotExpressible("the script makes only dense tensors")
         call = rebuild(signature, "meta") if as_logged else _survey(signature)

@@ -11,6 +11,7 @@ from shapelog._torch import internals
 from shapelog._util.errors import ShapeLogError, first_line
 from shapelog._util.limits import MAX_TENSOR_BYTES
 from shapelog._util.trees import leaves
+from shapelog.core.ops.inductor import INDUCTOR
 from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
@@ -21,7 +22,7 @@ from shapelog.rebuild.region_op import RegionOp
 from shapelog.rebuild.resolve import CannotRebuild, resolve_op, resolve_symbol
 from shapelog.rebuild.retarget import float_dtype, retarget
 from shapelog.rebuild.tensors import NORMAL, Fill, make_tensor
-from shapelog.rebuild.triton_op import TritonOp, triton_dtype
+from shapelog.rebuild.triton_op import InductorOp, TritonOp, triton_dtype
 
 _NOT_DIFFERENTIABLE = ("running_", "save_", "total_weight")
 
@@ -34,6 +35,8 @@ def op_of(signature: Signature) -> internals.Op:
     """What makes the call: one of torch's ops, a region's steps, or a Triton kernel."""
     if signature.region is not None:
         return RegionOp(signature)
+    if signature.op in INDUCTOR.members:
+        return InductorOp(signature)
     if is_launch(signature.op):
         return TritonOp(signature)
     return resolve_op(signature.op)

@@ -59,3 +59,16 @@ def triton_dtype(name: str) -> Any:
     if found := [dtype for dtype in known if dtype.name == name]:
         return found[0]
     raise CannotRebuild(f"Triton has no dtype {name!r}")
+
+
+class InductorOp(PythonOp):
+    """One of Inductor's kernels. Its tensors can be made again, but a log holds no code to run."""
+
+    def __init__(self, signature: Signature) -> None:
+        parameters = [
+            Parameter(name, "Any", True, None, False, False) for name, _ in signature.inputs
+        ]
+        super().__init__(signature.op, parameters, results=0)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise CannotRebuild("a log holds no code for Inductor's kernels")

@@ -59,6 +59,10 @@ ADDED_IN_FORMAT_3 = {
     "gpu_peak_bytes": pa.int64(),
     "gpu_reserved_bytes": pa.int64(),
     "logged_share": pa.float64(),
+    "compile_seconds": pa.float64(),
+    "graph_breaks": pa.int64(),
+    "recompiles": pa.int64(),
+    "launch": pa.string(),
     "tf32": pa.bool_(),
     "count_per_step": pa.float64(),
     "origins": pa.list_(pa.struct({**_PLACE, "count": pa.int64(), "count_per_step": pa.float64()})),
@@ -86,6 +90,7 @@ def to_table(run: Run, entries: Iterable[Entry]) -> pa.Table:
     shared = {column: getattr(run, column) for column in _RUN_COLUMNS}
     shared |= {"run": run.name, "versions": json.dumps(dict(run.versions), sort_keys=True)}
     shared["source_digest"] = run.source
+    shared |= run.compilation._asdict() if run.compilation else {}
     rows = [shared | _row(entry, run) for entry in entries]
     first_call = next((row for row in rows if row["region_count"] is None), {})
     first_call["memory"] = [holding._asdict() for holding in run.memory] or None
@@ -106,6 +111,7 @@ def _row(entry: Entry, run: Run) -> dict[str, Any]:
         "measured_us": entry.measured_us,
         "kernels": entry.kernels or ([] if entry.measured_us == 0 else None),
         "user_costs": user_costs,
+        "launch": entry.launch,
         "tf32": entry.tf32,
         "count_per_step": entry.count_per_step,
         "origins": [vars(origin) for origin in entry.origins] or None,

@@ -39,6 +39,9 @@ class RunStatus:
     peak_bytes: int | None = None  # of the worker's own memory, on the host
     gpu_peak_bytes: int | None = None
     gpu_reserved_bytes: int | None = None
+    compile_seconds: float | None = None  # these three are as in `Compilation`
+    graph_breaks: int | None = None
+    recompiles: int | None = None
     source: str | None = None  # as in `Run`
     caveats: list[str] = field(default_factory=list)
     notes: list[str] = field(

@@ -205,14 +205,13 @@ def test_higher_order_ops_run_and_are_logged():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_compiling_stays_on_and_the_log_says_what_it_missed():
+def test_compiling_stays_on():
     graphs, x = [], torch.ones(2)
     compiled = torch.compile(lambda t: t.sin() + 1, backend=lambda g, _: graphs.append(g) or g)
-    with pytest.warns(UserWarning, match="fused kernels were not"), ShapeLog("log.parquet"):
+    with ShapeLog() as log:
         compiled(x)
     compiled(x.double())
-    assert len(graphs) == 2
-    assert list(pd.read_parquet("log.parquet").caveats[0]) == ["compiled"]
+    assert len(graphs) == 2 and list(log.logs) == ["aten.sin.default", "aten.add.Tensor"]
 
 
 @pytest.mark.process

@@ -248,7 +248,7 @@ torch.compile(lambda t: t.sin())(x)
 @process
 @pytest.mark.simulated_gpu
 def test_threads_graphs_meta_tensors_and_compiled_code(cli):
-    found = cli("record", "--device", "sim", write("train.py", MODERN))
+    found = cli("record", "--device", "sim", "--eager", write("train.py", MODERN))
     frame = pd.read_parquet("logs/local")
     counts = frame.groupby("op")["count"].sum()
     ops = "neg", "mm", "tanh_backward", "sin"

@@ -58,7 +58,9 @@ def test_each_name_in_a_family_or_trait_matches_a_real_op(torchs_ops):
     sets = [value for m in modules for value in vars(m).values() if isinstance(value, OpSet)]
     sets += [family.members for family in FAMILIES.values()]
     without_overloads = "higher_order.flex_attention", "triton.any_kernel", "fused.rms_norm"
+    without_overloads += "region.Mlp", "inductor.cpp_fused_add", "inductor.triton_spl_fused_cumsum"
     inductors = [f"triton.triton_{kind}_fused_add_0" for kind in ("poi", "per", "red", "for")]
+    inductors += [name.replace("triton.", "inductor.") for name in inductors]
     real = [*torchs_ops, *without_overloads, *inductors, str(torch.ops.prim.device.default)]
     unmatched = []
     for name in {name for ops in sets for name in ops.names}:

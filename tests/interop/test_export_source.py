@@ -54,7 +54,7 @@ def run_as_kernelbench(path):
 def test_a_kernelbench_problem_computes_the_baseline(cli, log):
     selection = "fused,mm,native_layer_norm,nll_loss_forward", "--logs", "log.parquet"
     assert cli("export", *selection, "--format", "kernelbench", "--out", "level").status == 0
-    files = sorted(Path("level").iterdir(), key=lambda path: int(path.name.split("_")[0]))
+    files = sorted(Path("level").glob("*.py"), key=lambda path: int(path.name.split("_")[0]))
     signatures = {s.id[:8]: s for calls in (log | log.regions).values() for s in calls}
     assert len(files) == 5 + 2 + 1 + 1
     for file in files:

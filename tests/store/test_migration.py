@@ -208,7 +208,8 @@ def test_regions_and_origins_survive_other_tools(tool):
     }[tool]()
     rows = read_rows(Path("out.parquet"))
     assert rows.to_pylist() == read_rows(source).to_pylist()
-    assert rows["origins"].drop_null().to_pylist() == [
+    found = rows["origins"].drop_null().to_pylist()
+    assert [[{k: v for k, v in o.items() if k != "count_per_step"} for o in r] for r in found] == [
         [
             {"module": "Net.a", "source": "net.py:7", "count": 2},
             {"module": None, "source": None, "count": 3},

@@ -10,13 +10,13 @@ from typing import Any
 from unittest import mock
 
 from shapelog._torch import internals
+from shapelog._util.importing import after_import
 from shapelog._util.spelling import setting
 from shapelog.bench.interpreter.faults import CannotJudge, CannotLaunch
 from shapelog.bench.interpreter.pretence import pretending_gpu
 from shapelog.bench.replay.outcomes import Compiled, Launches, Reason, Scope
 from shapelog.capture.simulator.contents import make_unknown
 from shapelog.capture.triton_launches.driver import driver_for
-from shapelog.capture.triton_launches.importing import after_import
 from shapelog.core.cards import CARDS, Card
 from shapelog.process.workers.serve import report
 

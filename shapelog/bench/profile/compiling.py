@@ -4,29 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from shapelog._torch import internals
 from shapelog._util.errors import first_line
 from shapelog.bench.profile.findings import CompiledGraph
+from shapelog.collect.harvest.compiling import outermost_models
 
 
 def compile_outermost_modules(step: Callable[[], Any]) -> None:
-    """Runs one step to see which they are. A loss function on its own is left alone."""
-    running: list[Module] = []
-    outermost: dict[Module, None] = {}
-
-    def leave(module: Module, *_: Any) -> None:
-        running.pop()
-        if not running and any(True for _ in module.parameters()):
-            outermost[module] = None
-
-    with (
-        register_module_forward_pre_hook(lambda module, _: running.append(module)),
-        register_module_forward_hook(leave, always_call=True),
-    ):
-        step()
+    """Runs one step to see which they are."""
+    outermost = outermost_models(step)
     internals.keep_compilation_metrics()
     for module in outermost:
         module.forward = torch.compile(module.forward)  # `compile()` skips torch's own modules

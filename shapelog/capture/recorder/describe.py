@@ -110,13 +110,14 @@ def describe_inputs(
 
 
 def describe_launch(launch: Launch, peek: Peek | None) -> tuple[tuple[str, Value], ...]:
-    """A Triton kernel's arguments and constants by name, then its grid and launch options."""
+    """A kernel's arguments by name."""
     seen: dict[int, int] = {}
     positions = itertools.count()
+    is_tritons = launch.op.startswith("triton.")  # a trace cannot tell which of Inductor's repeat
 
     def on_tensor(tensor: torch.Tensor) -> TensorSpec:
         position = next(positions)
-        if (first := seen.setdefault(id(tensor), position)) != position:
+        if (first := seen.setdefault(id(tensor), position)) != position and is_tritons:
             return replace(tensor_spec(tensor), same_as=first)
         if peek is None or any(tensor is other for other in launch.written):
             return tensor_spec(tensor)
@@ -127,8 +128,7 @@ def describe_launch(launch: Launch, peek: Peek | None) -> tuple[tuple[str, Value
             return Symbol("triton_dtype", name)
         return describe(argument, on_tensor)
 
-    given = {**launch.arguments, "grid": launch.grid, **launch.options}
-    return tuple((name, value(argument)) for name, argument in given.items())
+    return tuple((name, value(argument)) for name, argument in launch.arguments.items())
 
 
 def _parameters(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Parameter, ...]:

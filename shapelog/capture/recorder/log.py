@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from shapelog._torch import internals
 from shapelog._util.atomic import prepare_file
 from shapelog._util.globs import split_list
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.capture.recorder.mode import Recorder
 from shapelog.capture.recorder.provenance import describe_run
 from shapelog.capture.recorder.summary import readable
@@ -72,18 +72,15 @@ class ShapeLog(Recorder):
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        compiled = internals.has_compiled_graphs()
         error = exception[1]
         is_whole = error is None or (isinstance(error, SystemExit) and not error.code)
         if self._path is not None:
-            caveats = {"compiled": compiled, "partial": not is_whole}
+            caveats = {"compiled": COMPILER.misfit, "partial": not is_whole}
             self._save(self._path, tuple(name for name in caveats if caveats[name]))
-        if compiled:
+        if COMPILER.misfit:
+            remedy = "use torch.compiler.set_stance('force_eager') to record every call"
             warnings.warn(
-                "this process uses torch.compile: eager calls and library calls from compiled "
-                "code were recorded, fused kernels were not; to record every call, use "
-                "torch.compiler.set_stance('force_eager')",
-                stacklevel=2,
+                f"Inductor's kernels may be missing, as {COMPILER.misfit}; {remedy}", stacklevel=2
             )
 
     def _save(self, path: Path, caveats: tuple[str, ...]) -> None:

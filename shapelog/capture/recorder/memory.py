@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from shapelog._torch import allocator
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.capture.recorder.holdings import Holdings
 from shapelog.core.run import Holding
 
@@ -28,8 +29,22 @@ class PeakWatch:
 
     @contextmanager
     def watching(self) -> Iterator[Self]:
-        with allocator.before_peak_resets(self._keep):
-            yield self
+        COMPILER.while_compiling.append(self._looking_away)
+        try:
+            with allocator.before_peak_resets(self._keep):
+                yield self
+        finally:
+            COMPILER.while_compiling.remove(self._looking_away)
+
+    @contextmanager
+    def _looking_away(self) -> Iterator[None]:
+        """The memory in which the compiler times its choices is not the program's."""
+        before = self._allocators() or self._earlier
+        try:
+            yield
+        finally:
+            _reset_peaks()
+            self._earlier = before
 
     def read(self) -> Peaks | None:
         """None if the program has not used CUDA."""
@@ -43,14 +58,18 @@ class PeakWatch:
         return Peaks(*map(max, zip(*peaks, strict=True)))
 
     def restart(self) -> None:
-        for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-            torch.cuda.reset_peak_memory_stats(device)
+        _reset_peaks()
         if self._holdings is not None:
             self._holdings.restart()
         self._earlier = Peaks(0, 0)
 
     def _keep(self) -> None:
         self._earlier = self._allocators() or self._earlier
+
+
+def _reset_peaks() -> None:
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def _peaks_on(device: int) -> Peaks:

@@ -1,6 +1,7 @@
 """The dispatch mode that counts signatures."""
 
 import functools
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from shapelog._torch import higher_order, internals
 from shapelog._torch.internals import fp32_precision, graph_task_id, in_fake_mode
 from shapelog._torch.modes import dispatch_modes
 from shapelog.capture.autograd import BackwardPasses
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.capture.patterns.finder import PatternFinder
 from shapelog.capture.recorder import tf32
 from shapelog.capture.recorder.describe import (
@@ -22,6 +24,7 @@ from shapelog.capture.recorder.describe import (
     describe_outputs,
     op_name,
 )
+from shapelog.capture.recorder.groups import describe_collective
 from shapelog.capture.recorder.holdings import Holdings
 from shapelog.capture.recorder.keys import argument_keys
 from shapelog.capture.recorder.origin import OptimizerWatch
@@ -33,7 +36,8 @@ from shapelog.capture.regions.counting import RegionCounter
 from shapelog.capture.regions.modules import ModuleFinder
 from shapelog.capture.triton_launches import Launch, watching_launches
 from shapelog.core.ops import family_of
-from shapelog.core.run import NOWHERE, Entry, Place, counted, joined_origins, main_device
+from shapelog.core.ops.collective import COLLECTIVE
+from shapelog.core.run import IN_GRAPH, NOWHERE, Entry, Place, counted, joined_origins, main_device
 from shapelog.core.signature import PHASES, Mask, Signature
 from shapelog.core.signature.logs import Logs
 
@@ -48,6 +52,7 @@ class _OpLog:
     followed: bool  # whether it gets rows: it is wanted, or patterns are being looked for
     special: bool  # whether every call needs `_pass_on`
     has_mask: bool  # whether every call's mask is read, since calls that differ in it get own rows
+    is_collective: bool
     tf32_setting: str | None  # the one that is read at every call, for the same reason
     by_phase: dict[str, dict[tuple, Row]]
 
@@ -73,7 +78,7 @@ class Recorder(internals.Mode):
         self._wanted = wanted
         self._peek = peek
         self._ops: dict[int, _OpLog] = {}
-        self.rows: dict[tuple[Signature, str, bool | None], Row] = {}
+        self.rows: dict[tuple, Row] = {}
         self.sites: list[Site] = []
         self.optimizer = OptimizerWatch()
         self._passes = BackwardPasses()
@@ -93,6 +98,7 @@ class Recorder(internals.Mode):
             self.places.on_new_model = lambda model: holdings.note_model(model, self.places.path_of)
         self.latest: Row | None = None
         self.after_call: Callable[[Site], None] | None = None  # runs on the call's own thread
+        self.in_graph = 0  # how many CUDA graphs the calls that come now are part of
         self.calls_seen = False  # whether anything ran at all, wanted or not
 
     def count_regions(self) -> None:
@@ -135,6 +141,7 @@ class Recorder(internals.Mode):
             self._regions = self._patterns = self._modules = None
         self.optimizer.start()
         self._entered.enter_context(watching_launches())
+        self._entered.enter_context(COMPILER.watching())
         if self._modules is not None:
             self._entered.enter_context(self._modules.watching(lambda: self in dispatch_modes()))
         if self.holdings is not None:
@@ -169,13 +176,21 @@ class Recorder(internals.Mode):
             key += (str(mask),)
         if log.tf32_setting:
             key += (fp32_precision("cuda", log.tf32_setting),)
+        launch, costs = IN_GRAPH if self.in_graph else None, None
+        if log.is_collective and not self._is_hypothetical():
+            overlap, costs = describe_collective(op, args, kwargs or {})
+            launch = launch or overlap
+        if launch or costs:
+            key += (launch, costs)
         row = log.by_phase[phase].get(key)
         if row is None:
             if self._is_hypothetical():
                 return op(*args, **kwargs or {})
             if phase == "optimizer" and not self.optimizer.in_step():  # the step must have raised
                 return Recorder.__torch_dispatch__(self, op, types, args, kwargs)
-            row = log.by_phase[phase][key] = self._find_row(log, args, kwargs or {}, phase)
+            signature = self.describe_call(op, args, kwargs or {}, phase)
+            row = self._new_row(signature, phase, log.wanted, launch, costs)
+            log.by_phase[phase][key] = row
         site = row.only_site or self._site(row, (args, kwargs))
         calls = site.calls
         calls[0] += 1
@@ -245,12 +260,17 @@ class Recorder(internals.Mode):
         phase = "optimizer" if self.optimizer.steps and self.optimizer.in_step() else "forward"
         phase = "backward" if graph_task_id() != -1 else phase
         any_floats = phase == "optimizer"
-        key = Signature(launch.op, describe_launch(launch, None), (), any_floats).id, phase
+        key = (
+            Signature(launch.op, describe_launch(launch, None), (), any_floats).id,
+            phase,
+            self.in_graph,
+        )
         if key not in self._launches:
             signature = Signature(launch.op, describe_launch(launch, self._peek), (), any_floats)
             is_wanted = self._wanted is None or self._wanted(launch.op)
-            row = self.row_for(signature, phase) if is_wanted else _unlogged(signature, phase)
-            self._launches[key], row.costs = row, launch.costs
+            costs = json.dumps(known) if (known := launch.costs(self._peek)) else None
+            how = IN_GRAPH if self.in_graph else None
+            self._launches[key] = self._new_row(signature, phase, is_wanted, how, costs)
         row = self._launches[key]
         site = row.only_site or self._site(row, ())
         if self.holdings is not None:  # compiled code allocates behind the dispatcher's back
@@ -313,7 +333,17 @@ class Recorder(internals.Mode):
         has_mask = mask_argument(op) is not None
         by_phase: dict[str, dict[tuple, Row]] = {phase: {} for phase in PHASES}
         setting = tf32.setting_of(name)
-        log = _OpLog(op, call, wanted, followed, not plain, has_mask, setting, by_phase)
+        log = _OpLog(
+            op,
+            call,
+            wanted,
+            followed,
+            not plain,
+            has_mask,
+            name in COLLECTIVE.members,
+            setting,
+            by_phase,
+        )
         self._ops[id(op)] = log
         return log
 
@@ -330,16 +360,26 @@ class Recorder(internals.Mode):
             inputs = describe_inputs(op, args, kwargs, self._peek if reads_values else None)
         return Signature(name, inputs, (), phase == "optimizer")
 
-    def _find_row(self, log: _OpLog, args: tuple, kwargs: dict[str, Any], phase: str) -> Row:
-        signature = self.describe_call(log.op, args, kwargs, phase)
-        return self.row_for(signature, phase) if log.wanted else _unlogged(signature, phase)
-
     def row_for(self, signature: Signature, phase: str) -> Row:
+        """A region's."""
+        return self._new_row(signature, phase, is_logged=True)
+
+    def _new_row(
+        self,
+        signature: Signature,
+        phase: str,
+        is_logged: bool,
+        launch: str | None = None,
+        costs: str | None = None,
+    ) -> Row:
+        """Or the one that there is already, since calls with different keys can have one id."""
+        if not is_logged:
+            return Row(signature, phase, is_logged=False)
         allowed = tf32.is_allowed(signature)
-        key = signature, phase, allowed
+        key = signature, phase, allowed, launch, signature.op in COLLECTIVE.members and costs
         with self._adding:
             if key not in self.rows:
-                self.rows[key] = Row(signature, phase, tf32=allowed)
+                self.rows[key] = Row(signature, phase, tf32=allowed, launch=launch, costs=costs)
                 self.row_changed(self.rows[key])
         return self.rows[key]
 
@@ -351,10 +391,6 @@ class Recorder(internals.Mode):
                 row.only_site = None if self._follows_places else site
                 self.sites += [site] if row.is_logged else []
         return row.only_site or row.sites[place]
-
-
-def _unlogged(signature: Signature, phase: str) -> Row:
-    return Row(signature, phase, is_logged=False)
 
 
 internals.hide_from_compiler(Recorder.__torch_dispatch__)

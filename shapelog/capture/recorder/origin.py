@@ -27,8 +27,8 @@ class OptimizerWatch:
 
     def start(self) -> None:
         self._hooks = [
-            register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(self._after_step),
+            register_optimizer_step_pre_hook(internals.never_compiled(self._before_step)),
+            register_optimizer_step_post_hook(internals.never_compiled(self._after_step)),
         ]
 
     def stop(self) -> None:
@@ -45,9 +45,9 @@ class OptimizerWatch:
         return False
 
     def _before_step(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or self.in_step():  # optimizers can wrap each other
+        if self.in_step():  # optimizers can wrap each other
             return None
-        self.steps[get_ident()] = sys._getframe(1)
+        self.steps[get_ident()] = _step_frame()
         if self.around_step is not None:
             self.around_step(optimizer)
         if callable(kwargs.get("closure")):
@@ -57,7 +57,7 @@ class OptimizerWatch:
         return None
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self.steps.get(get_ident()) is sys._getframe(1):
+        if self.steps.get(get_ident()) is _step_frame():
             del self.steps[get_ident()]
             if self.around_step is not None:
                 self.around_step(optimizer)
@@ -81,6 +81,11 @@ def optimizer_key(optimizer: torch.optim.Optimizer) -> Hashable:
     groups = getattr(optimizer, "param_groups", ())
     first = next((parameter for group in groups for parameter in group["params"]), None)
     return id(type(optimizer)), id(first)
+
+
+def _step_frame() -> FrameType:
+    """That of the function which calls an optimizer's hooks."""
+    return next(f for f in _stack() if f.f_globals.get("__name__") == "torch.optim.optimizer")
 
 
 def _stack() -> Iterator[FrameType]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shapelog._torch import inductor
 from shapelog._torch.internals import GRADIENT_ACCUMULATOR, MODULE_CALL
 from shapelog.capture.autograd import BackwardPasses, NodeName, latest_node
 from shapelog.capture.recorder.origin import running_modules
@@ -22,6 +23,7 @@ _GENERATED = ("<string>", "<frozen", "<eval_with_key>")
 _WRAPPERS = re.compile(r"\._(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\b")
 _MOST_NODES = 1 << 20  # whose backward pass may never come
 _LONGEST_GAP = 8
+_DEEPEST_GENERATED = 16  # frames between a call of generated code and this module
 
 
 class Places:
@@ -31,6 +33,7 @@ class Places:
         self._passes = passes
         self._files: dict[int, tuple[Any, str | None, dict[int, str]]] = {}  # by `id` of a code
         self._paths: dict[int, tuple[weakref.ref, str]] = {}  # by `id` of a module
+        self._marked: dict[tuple, Place] = {}
         self._of_node: dict[NodeName, Place] = {}
         self._latest_node, self._latest_forward, self._latest_backward = (-1, -1), NOWHERE, NOWHERE
         self.on_new_model: Callable[[torch.nn.Module], None] | None = None
@@ -44,13 +47,27 @@ class Places:
             self.sets_gradient = node[1] == GRADIENT_ACCUMULATOR
             # Such a node runs right after the one that computed its gradient.
             self._latest_backward = self._of_node.get(node, self._latest_backward)
-            return self._latest_backward
+            return self._within_compiled(self._latest_backward)
         place = self.on_stack()
         if phase == "backward" and place.module is None:  # as under `create_graph`
             place = self._of_node.get(self._passes.running_node(), place)
         if (node := latest_node()) != self._latest_node:
             self._note_node(node, place)
         self._latest_forward = place
+        return self._within_compiled(place)
+
+    def _within_compiled(self, place: Place) -> Place:
+        """Generated code says where each of its calls came from, inside what was compiled."""
+        frame = sys._getframe(2) if "torch._inductor.codecache" in sys.modules else None
+        for _ in range(_DEEPEST_GENERATED):
+            if frame is None:
+                break
+            if str(frame.f_globals.get("__name__")).startswith(inductor.GENERATED_MODULE):
+                key = frame.f_code.co_filename, frame.f_lasti, frame.f_code.co_name, place
+                if key not in self._marked:
+                    self._marked[key] = _marked_place(frame, place)
+                return self._marked[key]
+            frame = frame.f_back
         return place
 
     def _note_node(self, node: NodeName, place: Place) -> None:
@@ -83,7 +100,7 @@ class Places:
 
     def _meet(self, frame: FrameType) -> tuple[Any, str | None, dict[int, str]]:
         code = frame.f_code  # which is held, so that its `id` stays its own
-        file = source_file(code.co_filename, str(frame.f_globals.get("__name__")))
+        file = source_file(code.co_filename, str(frame.f_globals.get("__name__", "torch")))
         return self._files.setdefault(id(code), (code, file, {}))
 
     def path_of(self, module: torch.nn.Module) -> str:
@@ -102,6 +119,21 @@ class Places:
     def _known_path(self, module: torch.nn.Module) -> str | None:
         known = self._paths.get(id(module))
         return known[1] if known and known[0]() is module else None
+
+
+def _marked_place(frame: FrameType, outer: Place) -> Place:
+    path, lines = inductor.marked_origin(frame) or (None, [])
+    names = (
+        {vars(m).get("__file__"): name for name, m in list(sys.modules.items()) if m}
+        if lines
+        else {}
+    )
+    files = ((source_file(file, names.get(file, "")), line) for file, line in reversed(lines))
+    source = next((f"{file}:{line}" for file, line in files if file), outer.source)
+    # Such as `L['self']._modules['layers'][0].mlp`.
+    root, *parts = [p for p in re.findall(r"\w+", path or "")[1:] if p != "_modules"] or [None]
+    module = outer.module if root is None else ".".join([outer.module or root, *parts])
+    return Place(module and _WRAPPERS.sub("", module), source)
 
 
 def source_file(path: str, module_name: str) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shapelog._util.version import __version__
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.core.run import Entry, Run, judge_precision, main_device
 
 _MODEL_LIBRARIES = ("transformers", "torchvision", "timm", "diffusers")
@@ -28,4 +29,6 @@ def describe_run(entries: Sequence[Entry], **known: Any) -> Run:
     has_card = device == "cuda" and torch.cuda.is_available()
     known["versions"] = versions() | known.get("versions", {})
     gpu = torch.cuda.get_device_name() if has_card else None
-    return Run(gpu=gpu, precision=judge_precision(entries), **known)
+    return Run(
+        gpu=gpu, precision=judge_precision(entries), compilation=COMPILER.compilation(), **known
+    )

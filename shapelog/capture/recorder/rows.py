@@ -17,14 +17,17 @@ class Row:
     has_outputs: bool = False
     is_logged: bool = True  # if not, it is only followed for the regions that it is part of
     tf32: bool | None = None
-    costs: str | None = None  # of a kernel's launch, as its source gives them
+    launch: str | None = None  # as in `Entry`
+    costs: str | None = None  # what a kernel's source tells, or the size of a collective's group
     sites: dict[Place, "Site"] = field(default_factory=dict)
     only_site: "Site | None" = None  # that of its first call, where places are not followed
 
     def entry(self) -> Entry:
         """Without any count."""
         costs = (user_costs_json(self.signature) or self.costs) if self.has_outputs else None
-        return Entry(self.signature, self.phase, 0, user_costs=costs, tf32=self.tf32)
+        return Entry(
+            self.signature, self.phase, 0, user_costs=costs, tf32=self.tf32, launch=self.launch
+        )
 
 
 @dataclass(slots=True, eq=False)

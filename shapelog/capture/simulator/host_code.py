@@ -81,6 +81,16 @@ def shares_memory(results: list[Tensor], inputs: list[Tensor]) -> bool:
     return len(set(buffers) - taken) < len(buffers)
 
 
+@contextlib.contextmanager
+def hollow() -> Iterator[None]:
+    """Launches do nothing, as the compiler makes some outside any dispatch mode."""
+    make_launches_hollow()
+    try:
+        yield
+    finally:
+        _runtime().shapelog_set_process_mode(_REFUSED)
+
+
 def make_launches_hollow() -> None:
     """From now on, outside the simulator, every kernel is launched and leaves memory as it was.
 

@@ -91,6 +91,11 @@ class Simulator(internals.Mode):
             self._caveat(special.CAVEATS[op])
         if (made := special.make_directly(op, arguments)) is not None:
             return made
+        if received := special.received_floats(op, args):
+            for tensor in received:
+                contents.make_unknown(tensor)
+            with host_code.planning():  # or the fake group would copy a part for each rank
+                return internals.run_kernel(op, "CUDA", *args, **kwargs)
         if op.namespace in special.COLLECTIVES:
             result = self.run_inside(op, special.collective_kernel(op, device), args, kwargs)
             for target, source in special.exchanged(op, arguments):

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import json
 import os
 import runpy
 import shlex
@@ -16,6 +17,9 @@ from shapelog.core.cards import Card
 from shapelog.costmodel.memory import usable_bytes
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("runtime.c", "libraries.c")]
+
+
+loaded_card: Card | None = None
 
 
 def _torch_folder() -> Path:
@@ -52,12 +56,13 @@ def obstacle() -> str | None:
 
 def load(card: Card, count: int = 1) -> None:
     """Make this process see `count` of `card`, and no other GPU."""
+    global loaded_card
     if "torch" in sys.modules:
         raise RuntimeError("the stand-in runtime must be loaded before torch is imported")
     facts = {
         name: getattr(card, name) for name in ("sm", "processors", "gib", "gb_per_second", "l2_mib")
     }
-    facts |= {"name": f'"{card.name}"', "count": count, "usable_bytes": usable_bytes(card)}
+    facts |= {"name": json.dumps(card.name), "count": count, "usable_bytes": usable_bytes(card)}
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "runtime.so")
         command = [
@@ -71,3 +76,4 @@ def load(card: Card, count: int = 1) -> None:
         if built.returncode:
             raise RuntimeError(f"the stand-in runtime did not compile: {first_line(built.stderr)}")
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    loaded_card = card

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from shapelog._torch import internals
+from shapelog.capture.compiled.simulated import simulated_compiler
 from shapelog.capture.recorder.threads import following_threads
 from shapelog.capture.simulator.graphs import simulated_graphs
 from shapelog.capture.simulator.group import simulated_group
@@ -37,6 +38,7 @@ def simulation(caveat: Callable[[str], None]) -> Iterator[Simulator]:
             torch.cuda.empty_cache()
         stack.enter_context(simulated_graphs(simulator))
         stack.enter_context(watching_launches())
+        stack.enter_context(simulated_compiler(simulator, caveat))
         stack.enter_context(simulated_group(caveat))
         stack.enter_context(following_threads(simulator))
         yield stack.enter_context(simulator)

@@ -18,6 +18,8 @@ from shapelog.core.ops import bare_name
 aten = torch.ops.aten
 
 COLLECTIVES = {"c10d", "_c10d_functional"}
+_EXCHANGES = ("allgather", "reduce_scatter", "alltoall")
+_MOST_EXCHANGED = 1 << 16  # elements that a simulated collective really copies
 # Sizes that only cuDNN knows, and that we estimate.
 CAVEATS = {aten._cudnn_rnn.default: "workspace"}
 
@@ -40,6 +42,16 @@ def launches_no_kernel(op: Any) -> bool:
 def collective_kernel(op: Any, device: torch.device) -> str:
     backend = device.type.upper()
     return backend if internals.has_kernel(op, backend) else "CompositeExplicitAutograd"
+
+
+def received_floats(op: Any, args: tuple) -> list[Tensor]:
+    """The outputs of a large gather or scatter on a GPU. They steer no program."""
+    if op.namespace != "c10d" or not any(word in str(op) for word in _EXCHANGES):
+        return []
+    tensors = leaves(Tensor, args)
+    is_large = sum(tensor.numel() for tensor in tensors) > _MOST_EXCHANGED
+    is_data = all(t.is_cuda and (t.is_floating_point() or t.dtype == torch.uint8) for t in tensors)
+    return leaves(Tensor, args[0]) if is_large and is_data else []
 
 
 def exchanged(op: Any, arguments: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from shapelog._torch import internals
 from shapelog._torch.modes import dispatch_modes
+from shapelog._util.importing import after_import
 from shapelog._util.trees import leaves
-from shapelog.capture.triton_launches.importing import after_import
 from shapelog.capture.triton_launches.kernels import multiplies_matrices, written_parameters
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -24,14 +23,12 @@ _watchers = 0
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of a Triton kernel, as a dispatch mode sees it."""
+    """One launch of a kernel that is no op, as a dispatch mode sees it."""
 
-    op: str  # triton.KERNEL_NAME
-    arguments: dict[str, Any]  # by the kernel's parameters, constants included
-    grid: tuple[int, ...]
-    options: dict[str, Any]
+    op: str  # such as triton.KERNEL_NAME
+    arguments: dict[str, Any]  # of a Triton kernel: its parameters, its grid and its options
     written: list[Tensor]
-    costs: str | None = None  # what the kernel's source tells, as the column `user_costs` holds it
+    costs: Callable[[Any], dict[str, Any]]  # what its source tells, given a way to read values
 
 
 @contextmanager
@@ -67,13 +64,18 @@ def _is_simulated() -> bool:
 def _run(kernel: Any, run: Callable, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     proceed: Callable[[], Any]
     proceed = functools.partial(run, kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    if warmup:  # which only compiles
+        return None if _is_simulated() and not internals.in_fake_mode() else proceed()
+    return announce(functools.partial(_launch, kernel, args, kwargs, grid), proceed)
+
+
+def announce(describe: Callable[[], Launch], proceed: Callable[[], Any]) -> Any:
+    """Passes a launch through the watching modes. The last of them makes it, or skips it."""
     modes = _watching_modes()
     if not modes or internals.in_fake_mode():
         return proceed()
-    if warmup:  # which only compiles
-        return None if _is_simulated() else proceed()
-    with internals.without_modes():  # or the interpreter's own copies would be logged
-        launch = _launch(kernel, args, kwargs, grid)
+    with internals.without_modes():  # or the interpreter's and the tuner's calls would be logged
+        launch = describe()
         for mode in reversed(modes):
             proceed = functools.partial(mode.triton_launch, launch, proceed)
         return proceed()
@@ -89,13 +91,12 @@ def _launch(kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any) -> Laun
     written = [arguments[name] for name in written_parameters(kernel.fn)]
     functions = [getattr(value, "fn", None) for value in (kernel, *arguments.values())]
     multiplies = any(map(multiplies_matrices, filter(inspect.isfunction, functions)))
+    whole = tuple(operator.index(_plain(size)) for size in sizes)
     return Launch(
         f"triton.{kernel.fn.__name__}",
-        arguments,
-        tuple(operator.index(_plain(size)) for size in sizes),
-        options,
+        {**arguments, "grid": whole, **options},
         leaves(Tensor, written),
-        None if multiplies else json.dumps({"flops": 0}),
+        lambda _: {} if multiplies else {"flops": 0},
     )
 
 

@@ -13,6 +13,7 @@ from shapelog.capture.recorder.holdings import Holdings
 from shapelog.capture.recorder.memory import PeakWatch
 from shapelog.capture.recorder.provenance import describe_run
 from shapelog.collect.context import recording_context
+from shapelog.collect.harvest.compiling import compile_models
 from shapelog.collect.job import Failure, Job, Recorded, Recording, missing_regions
 from shapelog.collect.suites import Skip, precision
 from shapelog.core.ops import op_matcher, select_ops
@@ -48,11 +49,17 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
             workload = job.suite.build(request, recording.device)
             built = True
             with precision.applied(workload.roots, method, recording.device):
-                if not workload.is_warm:
+                if request.compile:
+                    compile_models(workload.prepare, workload.step)
+                if request.compile or not workload.is_warm:
                     workload.prepare()
                     workload.step()
                 workload.prepare()
-                caveats &= {"group", "inductor-off"}  # which are noted once, on setting up
+                caveats &= {
+                    "group",
+                    "inductor-off",
+                    "tuning",
+                }  # which are noted once, on setting up
                 gc.collect()  # or tensors in dead cycles would count towards the peak
                 with PeakWatch(holdings).watching() as memory:
                     memory.restart()
@@ -83,6 +90,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
         batch_size=workload.batch_size,
         seq_len=workload.seq_len,
         tp=job.request.tp,
+        variant=job.request.variant,
         ops=recording.ops,
         caveats=tuple(sorted(workload.caveats | caveats)),
         versions=workload.versions,

@@ -136,6 +136,7 @@ def _asked(job: Job, target: Target, ops: str | None) -> Run:
         batch_size=request.batch_size,
         seq_len=request.seq_len,
         tp=request.tp,
+        variant=request.variant,
         ops=ops,
         execution=target.execution,
         source=_source(request.model),

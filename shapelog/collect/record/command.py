@@ -40,6 +40,7 @@ class Script:
     arguments: tuple[str, ...]
     window: Window
     world_size: int | None  # of the group that is to be simulated
+    rank: int | None = None  # in that group
 
     @property
     def stem(self) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shapelog.core.run import Entry, Holding, Place, counted
+from shapelog.core.run import Compilation, Entry, Holding, Place, counted
 
 _PAIR_BYTES = 16
 _CHUNK_BYTES = 1 << 16  # a multiple of every system's page size
@@ -27,6 +27,7 @@ class Facts:
     calls_seen: bool = False  # whether anything ran, also outside --ops
     gpu_peak_bytes: int | None = None
     gpu_reserved_bytes: int | None = None
+    compilation: Compilation | None = None
     memory: tuple[Holding, ...] = ()
     calls_per_step: dict[int, float] | None = None  # by each site's pair
     raised: Entry | None = None  # the call that ended the script

@@ -52,6 +52,10 @@ def record_script(
         rank = os.environ.get("RANK") or "0"
     else:
         rank = "0" if script.world_size else os.environ.get("RANK") or "0"
+    if script.rank is not None:
+        if script.rank >= (script.world_size or 1):
+            raise ShapeLogError(f"--rank {script.rank} needs a --world-size above it; give one")
+        rank = str(script.rank)
     target = replace(target, gpus=min(script.world_size or 1, _GPUS_PER_NODE))
     server, target = start_server(target, [], _environment(script, rank))
     recording = settings.recording(target.device, target.simulated)
@@ -80,6 +84,7 @@ def record_script(
             model=name or script.stem,
             device=target.device,
             gpu=target.gpu,
+            variant="eager" if settings.eager else None,
             suffix=None if rank == "0" else f"rank{rank}",
             ops=settings.ops,
             execution=target.execution,
@@ -167,5 +172,6 @@ def _recorded(asked: Run, ending: ScriptEnding, facts: Facts) -> Recorded | None
         gpu_peak_bytes=facts.gpu_peak_bytes if device == "cuda" else None,
         gpu_reserved_bytes=facts.gpu_reserved_bytes if device == "cuda" else None,
         memory=facts.memory,
+        compilation=facts.compilation,
     )
     return Recorded(run, ending.entries)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from shapelog.capture.compiled.watch import COMPILER
 from shapelog.capture.recorder.holdings import Holdings
 from shapelog.capture.recorder.memory import Peaks
 from shapelog.capture.recorder.mode import Recorder, Row
@@ -96,6 +97,7 @@ class JournalRecorder(Recorder):
             gpu_peak_bytes=peaks.allocated if peaks else None,
             gpu_reserved_bytes=peaks.reserved if peaks else None,
             memory=peaks.holdings if peaks else (),
+            compilation=COMPILER.compilation(),
             calls_per_step=by_pair,
             raised=_failed_call(error),
         )

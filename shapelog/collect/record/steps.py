@@ -155,10 +155,12 @@ def counting_replays(recorder: JournalRecorder, steps: Steps) -> Iterator[None]:
         before.update(recorder.tally())
         captured.clear()
         recorder.after_call = note_call
+        recorder.in_graph += 1
         steps.captured = []
 
     def capture_end(graph: Any) -> None:
         recorder.after_call = None
+        recorder.in_graph -= 1
         recorder.count_regions()
         sites = [site for site in list(recorder.sites) if site.signature.device == "cuda"]
         calls = [(site, count) for site in sites if (count := captured_calls(site))]

@@ -22,8 +22,14 @@ class Request:
     tp: int | None = None  # the number of tensor-parallel ranks
     dtype: str = "fp32"  # for a suite that builds its weights in it, as `--dtype` names it
     summed_loss: bool = False  # train on the output's sum, as some published GPU logs did
+    compile: bool = False
     download: bool = False
     trust_remote_code: bool = False
+
+    @property
+    def variant(self) -> str | None:
+        """What sets its run's name apart from the plain one's."""
+        return "compiled" if self.compile else None
 
 
 @dataclass(kw_only=True)

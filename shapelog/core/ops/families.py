@@ -3,12 +3,14 @@
 import functools
 
 from shapelog.core.ops.attention import SDPA
+from shapelog.core.ops.collective import COLLECTIVE
 from shapelog.core.ops.conv import CONV
 from shapelog.core.ops.embedding import EMBEDDING
 from shapelog.core.ops.family import Family
 from shapelog.core.ops.foreach import FOREACH
 from shapelog.core.ops.gemm import GEMM
 from shapelog.core.ops.index import INDEX
+from shapelog.core.ops.inductor import INDUCTOR
 from shapelog.core.ops.loss import LOSS
 from shapelog.core.ops.members import OpSet
 from shapelog.core.ops.regions import FUSED, MODULE
@@ -17,7 +19,7 @@ from shapelog.core.ops.triton import TRITON
 
 # Logs are stamped with this, and those with a lower stamp are derived again when read. Raise it
 # with any change to an op's family, sizes, FLOPs or bytes.
-RULES_VERSION = 2
+RULES_VERSION = 3
 
 _VIEWS = """alias as_strided detach diagonal expand lift_fresh permute select slice split
     split_with_sizes squeeze t transpose unbind unfold unsqueeze view view_as_complex view_as_real
@@ -44,6 +46,8 @@ _IN_ORDER = (
     FUSED,
     MODULE,
     TRITON,
+    INDUCTOR,
+    COLLECTIVE,
     GEMM,
     CONV,
     SDPA,

@@ -42,7 +42,8 @@ BOUND_BY_MEMORY = OpSet(
     special_entr special_erfcx special_i0e special_i1* special_*ndtr* special_xlog1py xlogy trace
     tri?_indices *segment_reduce* fsdp::copy fsdp::chunk_cat fsdp::split_with_sizes_copy
     fsdp::all_gather_copy_in inductor::accumulate_grad triton::triton_poi_* triton::triton_red_*
-    triton::triton_per_* triton::triton_for_*"""
+    triton::triton_per_* triton::triton_for_* inductor::triton_poi_* inductor::triton_red_*
+    inductor::triton_per_* inductor::triton_for_* inductor::triton_spl_* inductor::cpp_*"""
 )
 # These pass tensors between the ranks of a group.
 COLLECTIVES = OpSet("*c10d*::* _dtensor::*")

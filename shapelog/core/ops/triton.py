@@ -17,5 +17,5 @@ TRITON = Family("triton", OpSet("triton::*"), bytes=_bytes)
 
 
 def is_launch(op: str) -> bool:
-    """Unlike an op of a library named `triton`, a launch has no overload."""
-    return op.startswith("triton.") and op.count(".") == 1
+    """Of the user's kernel or Inductor's. Unlike an op of such a library, it has no overload."""
+    return op.startswith(("triton.", "inductor.")) and op.count(".") == 1

@@ -22,7 +22,7 @@ from shapelog.core.signature import Signature, TensorSpec, Value, tensors_in
 from shapelog.rebuild.call import InvalidInputs, op_of, rebuild
 from shapelog.rebuild.devices import lacks_kernel
 from shapelog.rebuild.resolve import CannotRebuild
-from shapelog.rebuild.triton_op import TritonOp
+from shapelog.rebuild.triton_op import InductorOp, TritonOp
 from shapelog.rebuild.verify import collectives
 
 
@@ -34,7 +34,9 @@ def check(
         if signature.op in collectives.FUNCTIONAL:
             mismatch = _mismatch(signature, collectives.outputs(signature), False)
             return ("failed", mismatch) if mismatch else ("shape-only", "needs a process group")
-        op_of(signature)
+        if isinstance(op_of(signature), InductorOp):
+            rebuild(signature, "meta")
+            return "shape-only", "only its tensors can be made, as a log holds no code"
         reason = too_costly or _over_size(signature, max_bytes)
         if reason is None:
             status, reason = _run(signature, device)

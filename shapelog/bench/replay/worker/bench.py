@@ -55,7 +55,7 @@ from shapelog.rebuild.call import op_of
 from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
 from shapelog.rebuild.reduce import Reduction, reductions
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
-from shapelog.rebuild.triton_op import TritonOp
+from shapelog.rebuild.triton_op import InductorOp, TritonOp
 
 _PROBE_SIZES = {"cpu": 192, "cuda": 2048}
 
@@ -163,6 +163,8 @@ class Bench:
             raise Refused(obstacles[0])
         case = Case(signature, self.impls, self._implementation, self.settings, self._patches)
         op = op_of(signature)
+        if isinstance(op, InductorOp):
+            op()  # which refuses
         only_torch = not any(impl.traits.is_users for impl in self.impls)
         is_absent = lacks_kernel(op, case.device) and not kernels.needs_translation(op, case.device)
         if only_torch and is_absent and not isinstance(op, TritonOp):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from shapelog._util.importing import after_import
 from shapelog.bench.replay.impls import Impl
 from shapelog.bench.replay.outcomes import Refused, Started
 from shapelog.bench.replay.pool import Pool
@@ -14,7 +15,6 @@ from shapelog.bench.replay.settings import Settings
 from shapelog.bench.replay.standing import Standing
 from shapelog.bench.replay.trial import Trial
 from shapelog.bench.replay.worker.bench import Bench
-from shapelog.capture.triton_launches.importing import after_import
 from shapelog.core.signature import Signature
 from shapelog.process.workers.serve import report
 from shapelog.rebuild.inputs import rules_for

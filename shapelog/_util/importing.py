@@ -1,6 +1,5 @@
 """Acting on a module as soon as the program has imported it."""
 
-import importlib.machinery
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,8 +27,11 @@ class _Finder:
         self._name, self._act = name, act
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = name == self._name and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
+        if spec is None:
             return None
         execute = spec.loader.exec_module
 

@@ -1,0 +1,1 @@
+"""Following `torch.compile`: Inductor's launches, and compiling with no GPU."""
