@@ -1,26 +1,24 @@
-"""Fits the estimator's constants to public measurements, and writes estimator/constants.json.
+"""Fits the estimator's constants to public measurements, and writes costmodel/constants.json.
 
     python -m scripts.fit.constants GPU_TIMES [--cache DIR]
 
-It reads only the fitted part of the measurements; `check_estimates.py` reports on the rest. First
-each card's GEMM and attention constants are fitted to its table of single calls. Then all other
-constants are fitted at once, to whole timm models on two GeForce cards and to H100 traces.
+It reads only the fitted part of the measurements; `scripts.validate.estimates` judges the rest.
+Each card's GEMM and attention constants are fitted to its table of single calls. Then most other
+constants are fitted at once, to whole timm models on two GeForce cards and to H100 traces. Last
+come those of `kernels.py`.
 """
 
-import argparse
 import copy
-import json
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from scripts.fit import gpu_times
+from scripts.fit import gpu_times, kernels
 from scripts.fit.gpu_times import GEFORCE_CARDS, TABLE_CARDS, Measured
-from shapelog.costmodel.constants import FILE, constants_for
+from scripts.fit.solving import argument_parser, solve, write
+from shapelog.costmodel.constants import constants_for, shipped
 
-CACHE = Path(tempfile.gettempdir(), "shapelog-gpu-times")
 _CALLS_PER_FIT = 1500
 
 # Where each fit starts. A constant that the measurements say little about stays near its start.
@@ -106,56 +104,9 @@ _GEFORCE_OWN = {
     "prefill": ("compute", "tile_us"),
 }
 
-# What is physically possible. Cards boost somewhat past the clock that their datasheet assumes.
-_LEAST = dict.fromkeys(("overlap", "traffic", "misaligned_compute", "misaligned_memory"), 1)
-_MOST = {"compute": 1.1, "pointwise_compute": 1.1, "memory": 1, "last_wave": 1, "unpacked": 1}
-
-_TYPICAL_ERROR = 0.07  # beyond this, an error counts less and less
-_PRIOR_SPREAD = 0.6  # of a constant's logarithm about its start
 _TRACE_WEIGHT = 12  # one trace counts as much as this many models
 _FOLDS = 3
 _INTERVAL_QUANTILES = (0.05, 0.95)
-
-# A constant that is fitted: the dictionary that holds it, and its name there.
-Slot = tuple[dict[str, float], str]
-
-
-def solve(slots: list[Slot], errors: Callable[[], np.ndarray], weights=1.0, steps=20) -> None:
-    """Levenberg-Marquardt on the constants' logarithms, with a loss that outliers sway little."""
-    start = np.log([group[name] for group, name in slots])
-    lowest = np.log([_LEAST.get(name, 1e-9) for _, name in slots])
-    highest = np.log([_MOST.get(name, 1e9) for _, name in slots])
-
-    def errors_at(point: np.ndarray) -> np.ndarray:
-        for (group, name), value in zip(slots, np.exp(point), strict=True):
-            group[name] = float(value)
-        return errors() / _TYPICAL_ERROR
-
-    def loss(point: np.ndarray, found: np.ndarray) -> float:
-        prior = ((point - start) / _PRIOR_SPREAD) ** 2 / 2
-        return (weights * np.sqrt(1 + found**2)).sum() + prior.sum()
-
-    point, found, damping = start, errors_at(start), 1.0
-    identity = np.eye(len(start))
-    for _ in range(steps):
-        slopes = np.stack([errors_at(point + 0.01 * axis) - found for axis in identity]) / 0.01
-        weighted = slopes * (weights / np.sqrt(1 + found**2))
-        gradient = weighted @ found + (point - start) / _PRIOR_SPREAD**2
-        curvature = weighted @ slopes.T + identity / _PRIOR_SPREAD**2
-        stuck = np.where(gradient > 0, point <= lowest, point >= highest)
-        curvature += np.diag(stuck * 1e12)
-        before = loss(point, found)
-        for _ in range(8):
-            trial = point - np.linalg.solve(curvature + damping * identity, gradient).clip(-1, 1)
-            trial = trial.clip(lowest, highest)
-            trial_found = errors_at(trial)
-            if loss(trial, trial_found) < before:
-                point, found, damping = trial, trial_found, damping / 4
-                break
-            damping *= 8
-        if loss(point, found) > before * 0.9995:
-            break
-    errors_at(point)
 
 
 def fit_table(group: str, start: dict[str, float], measured: Measured) -> dict[str, float]:
@@ -208,6 +159,11 @@ def fit_steps(
             cards[key][group]["memory"] = GEMM["memory"]  # no error correction
         cards[key]["gemm"]["write_cost"] = GEMM["write_cost"]
         slots += [(cards[key][group], n) for group, names in _GEFORCE_OWN.items() for n in names]
+    # The kernels that `kernels.py` fits keep their constants meanwhile.
+    known = shipped()
+    shared |= {name: known["shared"][name] for name in kernels.SHARED}
+    for key, own in cards.items():
+        own |= {name: known["cards"][key][name] for name in kernels.OWN}
     fit = {"shared": shared, "cards": cards}
 
     latest: dict[int, tuple[dict, np.ndarray]] = {}
@@ -277,26 +233,14 @@ def fit_intervals(tables: dict, models: list[Measured], traces: dict) -> dict[st
     return dict.fromkeys((*TABLE_CARDS, "datasheet"), wider) | geforce
 
 
-def write(fit: dict) -> None:
-    rounded = json.loads(json.dumps(fit), parse_float=lambda text: float(f"{float(text):.3g}"))
-    FILE.write_text(json.dumps(rounded, indent=1) + "\n")
-
-
-def argument_parser(description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="Read the measurements in this folder.")
-    cache_help = "Keep the logs of timm's models and of the traces in this folder."
-    parser.add_argument("--cache", type=Path, default=CACHE, help=cache_help)
-    return parser
-
-
 def main() -> None:
     arguments = argument_parser(__doc__).parse_args()
     tables = fit_tables(arguments.folder)
     models, traces = fitted_part(arguments.folder, arguments.cache)
     fit = fit_steps(tables, models, list(traces.values()))
+    gpu_times.log_timm_steps(arguments.folder, arguments.cache, "compiled")
+    fit = kernels.fit_kernels(fit, arguments.folder, arguments.cache)
     write(fit | {"intervals": fit_intervals(tables, models, traces)})
-    print(f"wrote {FILE}")
 
 
 if __name__ == "__main__":

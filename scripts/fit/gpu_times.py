@@ -6,6 +6,7 @@ The folder holds `tables/`, `timm/` and `traces/`, whose sources docs/validation
 import hashlib
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +16,8 @@ import pandas as pd
 import pyarrow as pa
 
 from scripts.common import SHAPELOG
-from scripts.fit import timm_steps
+from scripts.fit import kernelbench_steps, timm_steps
+from scripts.fit.kernelbench_steps import Problem
 from shapelog.core.cards import CARDS, Card
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature, TensorSpec
@@ -69,6 +71,9 @@ class Measured:
             executed = flops[taken]
             if hasattr(work, "mean_keys"):
                 executed = executed * work.mean_keys / self.rows["kv_len"].to_numpy()[taken]
+            if hasattr(work, "ranks"):
+                times[taken] = work.bytes / self.card.link_gb_per_second / 1e3
+                continue
             compute = executed / flops_per_us(self.card, work.dtype)
             times[taken] = np.maximum(compute, work.bytes / self.card.bytes_per_second * 1e6)
         return self._summed(times)
@@ -77,7 +82,7 @@ class Measured:
         return np.bincount(self.owners, times * self.counts, len(self.us))
 
 
-def _sample(table: pd.DataFrame, keys: list[str], held_out: bool, most: int) -> pd.DataFrame:
+def sample(table: pd.DataFrame, keys: list[str], held_out: bool, most: int) -> pd.DataFrame:
     """A third of the values of `keys` are held out, on every card alike."""
     shapes = table[keys].drop_duplicates()
     digests = [hashlib.sha256(str(row).encode()).digest() for row in shapes.to_numpy().tolist()]
@@ -86,45 +91,47 @@ def _sample(table: pd.DataFrame, keys: list[str], held_out: bool, most: int) -> 
     return part.sample(min(most, len(part)), random_state=0)
 
 
-def _tensor(*shape: int, dtype: str = "bf16", strides: tuple[int, ...] | None = None) -> TensorSpec:
+def tensor(*shape: int, dtype: str = "bf16", strides: tuple[int, ...] | None = None) -> TensorSpec:
     return TensorSpec(shape, dtype, strides or contiguous_strides(shape), "cuda")
 
 
-def _single_calls(card: str, signatures: list[Signature], us: pd.Series) -> Measured:
+def measured_calls(card: Card, signatures: list[Signature], us: pd.Series) -> Measured:
+    """Each time is that of equally many of the calls, in their order."""
     run = Run(suite="tables", model="tables", device="cuda", execution="imported")
     rows = to_table(run, [Entry(signature, "forward", 1) for signature in signatures])
-    return Measured(CARDS[card], rows, np.arange(len(us)), us.to_numpy())
+    owners = np.repeat(np.arange(len(us)), len(signatures) // max(len(us), 1))
+    return Measured(card, rows, owners, us.to_numpy())
 
 
 def gemms(folder: Path, card: str, dtype: str, held_out: bool, most: int) -> Measured:
     """Whole shapes of the weight are held out."""
     wanted = [("card", "=", card), ("dtype", "=", dtype)]
     table = pd.read_parquet(folder / "tables/gemm.parquet", filters=wanted)
-    table = _sample(table, ["n", "k"], held_out, most)
+    table = sample(table, ["n", "k"], held_out, most)
     op, operands = "aten.mm.default", "bf16"
     if dtype == "fp8":
         op, operands = "aten._scaled_mm.default", "f8e4m3fn"
     signatures = []
     for m, n, k in table[["m", "n", "k"]].to_numpy().tolist():
-        left, right = _tensor(m, k, dtype=operands), _tensor(k, n, dtype=operands, strides=(1, k))
-        signatures.append(Signature(op, (("self", left), ("mat2", right)), (_tensor(m, n),)))
-    return _single_calls(card, signatures, table["us"])
+        left, right = tensor(m, k, dtype=operands), tensor(k, n, dtype=operands, strides=(1, k))
+        signatures.append(Signature(op, (("self", left), ("mat2", right)), (tensor(m, n),)))
+    return measured_calls(CARDS[card], signatures, table["us"])
 
 
 def attention(folder: Path, card: str, kinds: list[str], held_out: bool, most: int) -> Measured:
     """Whole configurations of the heads are held out."""
     wanted = [("card", "=", card), ("kind", "in", kinds)]
     table = pd.read_parquet(folder / "tables/attention.parquet", filters=wanted)
-    table = _sample(table, ["heads", "kv_heads", "head_dim"], held_out, most)
+    table = sample(table, ["heads", "kv_heads", "head_dim"], held_out, most)
     signatures = []
     for row in table.itertuples():
-        query = _tensor(row.batch, row.q_len, row.heads, row.head_dim)
-        key = _tensor(row.batch, row.kv_len, row.kv_heads, row.head_dim)
-        inputs = {"query": query, "key": key, "value": key, "is_causal": row.kind != "encoder"}
-        inputs["window_size_left"] = row.window - 1
-        op = "aten._flash_attention_forward.default"
+        query = tensor(row.batch, row.heads, row.q_len, row.head_dim)
+        key = tensor(row.batch, row.kv_heads, row.kv_len, row.head_dim)
+        inputs = {"query": query, "key": key, "value": key, "window_size": row.window}
+        inputs["custom_mask_type"] = 2 * (row.kind != "encoder")  # causal, from the bottom right
+        op = "aten._scaled_dot_product_fused_attention_overrideable.default"  # none of torch's
         signatures.append(Signature(op, tuple(inputs.items()), (query,)))
-    return _single_calls(card, signatures, table["us"])
+    return measured_calls(CARDS[card], signatures, table["us"])
 
 
 def log_timm_steps(folder: Path, cache: Path, *modes: str) -> None:
@@ -149,6 +156,19 @@ def timm(folder: Path, cache: Path, card: str, mode: str, held_out: bool | None)
     owners = np.repeat(np.arange(len(steps)), list(map(len, logs)))
     us, names = np.array([step.us for step in steps]), [step.model for step in steps]
     return Measured(CARDS.get(card, RTX_3090), pa.concat_tables(logs), owners, us, names)
+
+
+def kernelbench(folder: Path, cache: Path, wanted: Callable[[Problem], bool]) -> Measured | None:
+    """None if `kernelbench_steps` has logged none of them."""
+    problems = [
+        p for p in kernelbench_steps.published(folder) if wanted(p) and p.log(cache).exists()
+    ]
+    if not problems:
+        return None
+    logs = [read_rows(problem.log(cache)) for problem in problems]
+    owners = np.repeat(np.arange(len(logs)), list(map(len, logs)))
+    us, names = np.array([p.us for p in problems]), [problem.path for problem in problems]
+    return Measured(CARDS["h100"], pa.concat_tables(logs), owners, us, names)
 
 
 def traces(folder: Path, cache: Path) -> dict[str, Measured]:

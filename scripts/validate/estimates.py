@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from scripts.fit import constants as fit_estimates
-from scripts.fit import gpu_times, timm_steps
+from scripts.fit import gpu_times, kernel_times, timm_steps
 from scripts.fit.gpu_times import GEFORCE_CARDS, TABLE_CARDS, Measured
+from scripts.fit.solving import argument_parser
 from shapelog.costmodel.constants import interval, shipped
 
 _TARGET_CARDS = ("a100", "h100", "h200", "b200")
@@ -63,6 +64,39 @@ def check_tables(folder: Path, quick: bool) -> None:
     if not quick:
         fp8 = [gpu_times.gemms(folder, card, "fp8", True, 500) for card in _TARGET_CARDS[1:]]
         report_errors("fp8 GEMM, H100 to B200", fp8)
+
+
+def check_kernels(folder: Path) -> None:
+    kinds = kernel_times.COLLECTIVES
+    large = [
+        kernel_times.collectives(folder, c, k, True, 2**20) for c in TABLE_CARDS for k in kinds
+    ]
+    report_errors("collectives of 1 MiB or more", large, (10, 30))
+    for backward, direction in enumerate(("forward", "backward")):
+        for backend in ("flash", "cudnn"):
+            parts = kernel_times.attention(folder, backend, bool(backward), held_out=True)
+            report_errors(f"torch's {backend} attention, {direction}", parts, (12, 30))
+    norms = [kernel_times.norms(folder, backward, held_out=True) for backward in (False, True)]
+    report_errors("torch's fused norms, both passes", norms, (15, 35))
+    for fp8, cards in enumerate((_TARGET_CARDS, _TARGET_CARDS[1:])):
+        layers = [kernel_times.experts(folder, card, bool(fp8), True, 200) for card in cards]
+        report_errors(f"expert layers in {'fp8' if fp8 else 'bf16'}", layers)
+
+
+def check_compiled(folder: Path, cache: Path) -> None:
+    gpu_times.log_timm_steps(folder, cache, "compiled")
+    for held_out, name in ((True, "held out"), (None, "all")):
+        parts = [gpu_times.timm(folder, cache, c, "compiled", held_out) for c in GEFORCE_CARDS]
+        models = len({model for part in parts for model in part.names})
+        report_errors(f"compiled timm, {name}: {models} models", parts, (12, 30))
+        report_intervals("  steps", parts, training=False, gated=False)
+    for name, wanted in {
+        "KernelBench, sampled, eager": lambda p: p.is_sampled and not p.is_compiled,
+        "KernelBench, sampled, compiled": lambda p: p.is_compiled,
+        "KernelBench, held-out convolutions": lambda p: p.held_out and not p.is_sampled,
+    }.items():
+        if problems := gpu_times.kernelbench(folder, cache, wanted):
+            report_errors(name, [problems])
 
 
 def report_intervals(name: str, parts: Sequence[Measured], training: bool, gated: bool) -> None:
@@ -143,14 +177,16 @@ def check_left_out_traces(folder: Path, cache: Path) -> None:
 
 
 def main() -> None:
-    parser = fit_estimates.argument_parser(__doc__)
+    parser = argument_parser(__doc__)
     quick_help = "Check fewer single calls and the traces, with no timm model and no new fit."
     parser.add_argument("--quick", action="store_true", help=quick_help)
     arguments = parser.parse_args()
     print(f"{'':52}{'shapelog':>12}{'datasheet':>12}{'target':>12}")
     check_tables(arguments.folder, arguments.quick)
+    check_kernels(arguments.folder)
     check_traces(arguments.folder, arguments.cache)
     if not arguments.quick:
+        check_compiled(arguments.folder, arguments.cache)
         check_timm(arguments.folder, arguments.cache)
         check_left_out_traces(arguments.folder, arguments.cache)
     if misses:

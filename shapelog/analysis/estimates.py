@@ -17,10 +17,11 @@ from shapelog._util.text import plural
 from shapelog.analysis.speedups import parse_speedups, row_speedups
 from shapelog.core.cards import Card, card_named, find_card, short_name
 from shapelog.core.caveats import Bearing, Caveat, bearing_on
-from shapelog.core.run import OPS_MARK
+from shapelog.core.run import OPS_MARK, Compilation
 from shapelog.costmodel import memory
 from shapelog.costmodel.calls import Array, codes
 from shapelog.costmodel.constants import fitted_key, interval
+from shapelog.costmodel.step import tokens_per_gpu
 from shapelog.query.notes import caveat_notes, caveats_by_run, runs_of, some_runs, unpriced_notes
 from shapelog.query.select import Selected, Selection, select, selection_of
 from shapelog.query.statuses import failed_runs, failure_notes
@@ -29,7 +30,6 @@ from shapelog.store.places import locate
 if TYPE_CHECKING:
     import pandas as pd
 
-_HOST_US_PER_LAUNCH = 10  # assumed, for an eager op with the Python and the views around it
 _GUESS_FACTOR = 3  # how far off the time of an op without a rule is taken to be
 _NOTABLE_SHARE = 0.01
 _NAMING_COLUMNS = ("mode", "batch_size", "seq_len", "tp")
@@ -37,11 +37,8 @@ _MEMORY_COLUMNS = ("gpu_peak_bytes", "gpu_reserved_bytes")
 _RUN_COLUMNS = (
     *_NAMING_COLUMNS,
     *_MEMORY_COLUMNS,
-    "dtype",
-    "precision",
-    "steps",
-    "gpu",
-    "execution",
+    *Compilation._fields,
+    *("dtype", "precision", "steps", "gpu", "execution"),
 )
 
 # What a note says of the runs that it applies to. `{}` stands for those runs.
@@ -49,8 +46,8 @@ _TRAINING = "the interval is wide for {}: no training step was in the fit"
 _DATASHEET = "the interval is wide for {} on a card that is known only by its datasheet"
 _LACKS_DTYPE = "a card has no rate for the dtype of some GEMMs in {}, so they get its bf16 rate"
 _LAUNCH_BOUND = (
-    "warning: launches, not kernels, would bound {}, so in eager mode the wall time would be "
-    "longer; CUDA graphs or a larger batch would help"
+    "warning: the host's launches, not the kernels, would bound {}; CUDA graphs or a larger "
+    "batch would help"
 )
 _NO_PEAK = "the peak memory is unknown for {}; a new harvest or recording on a GPU stores it"
 _NO_RESERVED = (
@@ -65,6 +62,8 @@ _GUESSED = "the interval is wide for {}: some ops have no rule, and go by their 
 _NO_STEPS = "no step was seen in {}, so the time is that of the whole log"
 _OUTSIDE_STEPS = "the time of {} leaves out the calls outside its steps, such as set-up"
 _OTHER_DEVICE = "{} came from another device, where torch may have picked other ops"
+_PIPELINE = "{} is one stage of a pipeline, whose waits for other stages are not in the wall time"
+_NETWORK = "the links between nodes are priced by their datasheet alone in {}"
 _NO_CARD = "left out {} with no known card; name one to estimate on"
 
 
@@ -84,6 +83,10 @@ class Estimate:
     time_us: float
     low_us: float
     high_us: float
+    comm_us: float  # in collectives, which `time_us` leaves out
+    wall_us: float
+    tokens_per_s: float | None  # for each GPU
+    mfu: float | None  # as a share of the card's bf16 rate
     by_family: dict[str, float]  # the greatest first
     unpriced: list[str]  # the ops of which only the traffic is counted, the greatest first
     gpu_peak_bytes: int | None
@@ -91,6 +94,9 @@ class Estimate:
     fits: bool | None
     launches: int
     launch_bound: bool | None
+    compile_seconds: float | None
+    graph_breaks: int | None
+    recompiles: int | None
     caveats: list[str]
     speedup: float | None  # None unless one was asked about
 
@@ -129,32 +135,49 @@ class _Estimator:
         if card not in self._priced:
             self._priced[card] = workload.time_us(card), workload.lacks_dtype(card)
         each_us, lacks_dtype = self._priced[card]
-        times = each_us[places] * self._counts[places]
+        counts, steps = self._counts[places], workload.steps
+        all_times = each_us[places] * counts
+        times = all_times * ~steps.communicates[places]
+        host_us, device_us = (
+            float(steps.host_us[places] @ counts),
+            steps.device_us(places, all_times),
+        )
+        wall_us = max(host_us, device_us)
         time_us, guessed_us = float(times.sum()), float(times[self._guessed[places]].sum())
         family_us = np.bincount(self._family_places[places], times)
         training = run["mode"] == "train" or bool(self._trains[places].any())
         low, high = interval(card, training)
         launches = round(self._counts[places][workload.launches[places]].sum())
         unpriced = self._unpriced[places]
-        op_us = np.bincount(self._op_places[places][unpriced], times[unpriced])
+        op_us = np.bincount(self._op_places[places][unpriced], all_times[unpriced])
         caveats = self._caveats.get(run["run"], [])
         is_partial = Caveat.PARTIAL in caveats
+        is_pipeline = steps.passes_between_stages[places].any()
+        lacks_calls = OPS_MARK in run["run"] or bearing_on(caveats, Bearing.LACKS_CALLS)
+        has_rates = self._selected.has_all_calls and wall_us and not (lacks_calls or is_pipeline)
+        tokens = has_rates and tokens_per_gpu(run, workload.calls, places, counts)
+        peak_flops = card.tflops["bf16"] * 1e6 * wall_us
         speedup = None
         if self._speedups is not None:
             speedup = time_us / float((times / self._speedups[places]).sum()) if time_us else 1.0
         found = Estimate(
             **{name: run[name] for name in ("run", "model", *_NAMING_COLUMNS, *_MEMORY_COLUMNS)},
+            **{name: run[name] for name in Compilation._fields},
             dtype=run["precision"] or run["dtype"],
             steps=run["steps"] or 1,
             card=short_name(card),
             time_us=time_us,
             low_us=low * (time_us - guessed_us + guessed_us / _GUESS_FACTOR),
             high_us=high * (time_us - guessed_us + guessed_us * _GUESS_FACTOR),
+            comm_us=float((all_times - times).sum()),
+            wall_us=wall_us,
+            tokens_per_s=float(tokens / wall_us * 1e6) if tokens else None,
+            mfu=steps.useful_flops(places, counts) / peak_flops if has_rates else None,
             by_family=_greatest_first(self._families, family_us),
             unpriced=list(_greatest_first(self._ops, op_us)),
             fits=None if is_partial else _fits(run, card),
             launches=launches,
-            launch_bound=None if is_partial else launches * _HOST_US_PER_LAUNCH > time_us,
+            launch_bound=None if is_partial else host_us > device_us,
             caveats=caveats,
             speedup=speedup,
         )
@@ -172,6 +195,8 @@ class _Estimator:
             _NO_STEPS: not run["steps"] and run["mode"] is None,
             _OUTSIDE_STEPS: (self._logged_counts[places] > 0)[self._counts[places] == 0].any(),
             _OTHER_DEVICE: is_elsewhere,
+            _PIPELINE: is_pipeline,
+            _NETWORK: workload.crosses_nodes[places].any(),
         }
         for note in filter(applies.get, applies):
             self.runs_by_note[note][run["run"]] = run["model"]
@@ -229,8 +254,7 @@ def _listing_order(run: dict[str, Any]) -> tuple:
 def selection_notes(selected: Selected, selection: Selection) -> list[str]:
     """What the estimates of a selection leave out: calls that it filters, and runs that failed."""
     notes = []
-    of_calls = selection.phase, selection.input_dtype, selection.module, selection.where
-    if selection.ops != "all" or any(of_calls):
+    if not selected.has_all_calls:
         calls = plural(round(selected.counts_per_step.sum()), "selected call")
         notes.append(f"the times cover only the {calls}, while a peak is that of the whole step")
     return notes + failure_notes(failed_runs(selected, selection))
@@ -254,8 +278,9 @@ def estimate(
 ) -> "pd.DataFrame":
     """Estimates how long each run's step keeps a GPU busy, without importing torch.
 
-    The time is not wall time, and no measured time in the logs is used. It is that of one step,
-    and counts only the memory traffic of the ops in the column `unpriced`.
+    `time_us` is the time in compute kernels, and `wall_us` also allows for collectives and for the
+    host's launches. Both are for one step, use no measured time in the logs, and count only the
+    memory traffic of the ops in the column `unpriced`.
 
     Args:
         logs: A log file or folder, or `"reference"`. Without it, `logs/local` is read if it holds
@@ -287,6 +312,7 @@ def estimate(
         columns.remove("speedup")
     frame = pd.DataFrame([found.record() for found in estimates], columns=columns)
     whole_numbers = dict.fromkeys(("batch_size", "seq_len", "tp", *_MEMORY_COLUMNS), "Int64")
+    whole_numbers |= {"graph_breaks": "Int64", "recompiles": "Int64"}
     frame = frame.astype(whole_numbers | {"fits": "boolean", "launch_bound": "boolean"})
     frame.attrs["notes"] = [*selected.notes, *selection_notes(selected, selection), *notes]
     return frame

@@ -39,7 +39,7 @@ def estimate(
     json: options.Json = False,
     logs: options.ReadLogs = None,
 ) -> int:
-    """Estimate how long each run's step keeps a GPU busy, and whether it fits in memory."""
+    """Estimate each run's step time, tokens per second and MFU, and whether it fits in memory."""
     from shapelog._util.text import printable
     from shapelog.analysis.estimates import all_fit, estimate_runs, find_cards, selection_notes
     from shapelog.analysis.speedups import parse_speedups
@@ -53,7 +53,7 @@ def estimate(
     estimates, notes = estimate_runs(selected, cards, factors, results)
     if json:
         print_json(found.record() for found in estimates)
-        note("the times are estimates of GPU-busy time, not of wall time")
+        note("the times are estimates, and none was measured")
     elif estimates:
         emit(estimate_table(estimates))
     for text in (*selection_notes(selected, selection), *notes):

@@ -1,6 +1,7 @@
 """Fused attention. Each block of threads takes a tile of queries through the keys that they see."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from shapelog.costmodel.hardware import (
     instructions_per_us,
     memory_us,
     round_up,
+    scaled,
     slower_of,
 )
 
@@ -23,6 +25,10 @@ SLOW_PATHS = {
     "padded_head": "the head dimension is no multiple of 32, so the kernel pads it",
 }
 
+# By a word in an op's name. Any other op is priced as the kernels of serving engines are.
+BACKENDS = ("cudnn", "efficient", "flash", "flex", "")
+# Efficient attention was not measured. It is taken to be flash attention at this share of its rate.
+_EFFICIENT = {"compute": 0.7}
 _DECODE_QUERIES = 8  # up to this many, kernels share out the keys among the SMs
 _QUERY_TILE = 128
 _DECODE_TILE = 16
@@ -43,13 +49,14 @@ class Work(NamedTuple):
     flops: Array  # that they compute
     dtype: Array
     bytes: Array
+    backend: Array  # its place in `BACKENDS`
     masked: Array
     padded_head: Array
 
 
 def takes(calls: Calls) -> Array:
     has_sizes = calls.number("q_len") * calls.number("kv_len") * calls.number("kv_heads") > 0
-    return calls.in_family("sdpa") & has_sizes & (calls.number("flops") > 0)
+    return calls.in_family("sdpa", "inductor") & has_sizes & (calls.number("flops") > 0)
 
 
 def describe(calls: Calls) -> Work:
@@ -83,15 +90,34 @@ def describe(calls: Calls) -> Work:
         flops=executed_flops * products,
         dtype=as_multiplied(query.dtype, emulates_fp32 | allow_tf32(calls.rows)),
         bytes=batch * rows_read * (head_dim + head_dim_v) * query.itemsize * (1 + backward),
+        backend=np.argmax([calls.test("op", partial(_has_word, w)) for w in BACKENDS], axis=0),
         masked=masked,
         padded_head=head_dim % 32 > 0,
     )
 
 
+def _has_word(word: str, op: str) -> bool:
+    return word in op
+
+
 def time_us(work: Work, card: Card, constants: Constants) -> Array:
-    decode, prefill = (model(work, card, constants) for model in (_decode_us, _prefill_us))
-    times = np.where(work.q_len <= _DECODE_QUERIES, decode, prefill)
+    times = _decode_us(work, card, constants)
+    is_backward = work.passes > 1
+    for backend, backward in set(zip(work.backend.tolist(), is_backward.tolist(), strict=True)):
+        chosen = (work.backend == backend) & (is_backward == backward)
+        chosen &= work.q_len > _DECODE_QUERIES
+        fit = _backend_fit(BACKENDS[backend], backward, constants)
+        times[chosen] = _prefill_us(Work(*(field[chosen] for field in work)), card, fit)
     return np.maximum(times, work.flops / flops_per_us(card, work.dtype))
+
+
+def _backend_fit(backend: str, backward: bool, constants: Constants) -> dict:
+    """Each of torch's backends is known by how it differs from the kernels of serving engines."""
+    fit = dict(constants["prefill"])
+    if backend or backward:
+        group = "cudnn" if backend in ("cudnn", "") else "flash"
+        fit = scaled(fit, constants[group + "_backward" * backward])
+    return scaled(fit, _EFFICIENT) if backend == "efficient" else fit
 
 
 def _score_us(work: Work, card: Card, fit: Mapping[str, float]) -> Array:
@@ -101,8 +127,7 @@ def _score_us(work: Work, card: Card, fit: Mapping[str, float]) -> Array:
     return (products * work.products + softmax) * work.passes * card.processors
 
 
-def _prefill_us(work: Work, card: Card, constants: Constants) -> Array:
-    fit = constants["prefill"]
+def _prefill_us(work: Work, card: Card, fit: Mapping[str, float]) -> Array:
     # Some kernels fill a short tile with the queries of other heads that share the keys.
     tiles_apart = np.ceil(work.q_len / _QUERY_TILE) * work.group
     tiles_packed = np.ceil(work.q_len * work.group / _QUERY_TILE)

@@ -89,6 +89,11 @@ class Calls:
         passing = [text for text in pc.unique(self.rows[column]).to_pylist() if holds(text)]
         return pc.is_in(self.rows[column], pa.array(passing, pa.string())).to_numpy()
 
+    def given(self, name: str) -> Array:
+        """A number among the costs that the rows store, or NaN."""
+        found = pc.extract_regex(self.rows["user_costs"], rf'"{name}": *(?P<number>\d+)')
+        return pc.struct_field(found, "number").cast(pa.float64()).fill_null(np.nan).to_numpy()
+
     def are(self, ops: OpSet) -> Array:
         return self.test("op", ops.__contains__)
 

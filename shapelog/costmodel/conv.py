@@ -42,6 +42,8 @@ class Work(NamedTuple):
     bias_elements: Array  # of the output, if a second kernel adds a bias to it
     itemsize: Array
     depthwise: Array
+    transposed: Array
+    volumetric: Array
     few_channels: Array
     odd_channels: Array
     transposes: Array
@@ -82,6 +84,8 @@ def describe(calls: Calls) -> Work:
         bias_elements=outputs * (calls.input(2).present & (backward == 0) & ~depthwise),
         itemsize=image.itemsize,
         depthwise=depthwise,
+        transposed=calls.args_match('"transposed":true', among=backward == 0),
+        volumetric=weight.dims == 5,
         few_channels=few_channels,
         odd_channels=unaligned & ~depthwise & ~few_channels,
         transposes=channels_first & ~depthwise & (taps > 1),
@@ -121,6 +125,15 @@ def time_us(work: Work, card: Card, constants: Constants) -> Array:
     bias_compute = work.bias_elements * add["instructions"] / instructions_per_us(card)
     bias_memory = streamed_us(2 * work.bias_elements * work.itemsize) * add["traffic"]
     bias = slower_of(bias_compute, bias_memory) + add["latency_us"] * (work.bias_elements > 0)
+    forms = constants["conv_forms"]
+    slower_forms = {
+        "transposed": work.transposed,
+        "volumetric": work.volumetric & ~work.few_channels,
+        "transposed_volumetric": work.transposed & work.volumetric,
+        "transposed_grouped": work.transposed & (work.groups > 1),
+        "fp32_depthwise": work.depthwise & (work.itemsize == 4),
+    }
     products = np.where(work.depthwise, depthwise, dense)
+    products = products * np.prod([forms[name] ** has for name, has in slower_forms.items()], 0)
     at_peak = work.flops / flops_per_us(card, work.dtype)
     return constants["gemm"]["latency_us"] + np.maximum(products, at_peak) + bias

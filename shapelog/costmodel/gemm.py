@@ -1,5 +1,6 @@
 """GEMMs. A library cuts the result into tiles, and the SMs work through them in waves."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,14 @@ import numpy as np
 from shapelog.core.cards import Card
 from shapelog.core.ops.members import OpSet
 from shapelog.costmodel.calls import Array, Calls, Tensors, allow_tf32, for_each
-from shapelog.costmodel.hardware import Constants, as_multiplied, flops_per_us, memory_us, slower_of
+from shapelog.costmodel.hardware import (
+    Constants,
+    as_multiplied,
+    flops_per_us,
+    memory_us,
+    scaled,
+    slower_of,
+)
 
 SLOW_PATHS = {
     "misaligned": "a row of an operand or of the result is no multiple of 16 bytes (8 bf16 "
@@ -33,6 +41,7 @@ class Work(NamedTuple):
     k: Array
     dtype: Array
     bytes: Array
+    grouped: Array
     misaligned: Array  # how many times the widest load must be halved
     without_tensor_cores: Array
 
@@ -66,6 +75,7 @@ def describe(calls: Calls) -> Work:
         k=np.where(shares_k, k / busy_groups, k),
         dtype=dtype,
         bytes=np.where(np.isnan(moved), least_bytes, moved),
+        grouped=groups > 1,
         misaligned=np.log2(_VECTOR_BYTES / widest_load) * (left.itemsize <= 2),
         without_tensor_cores=dtype == "f32",
     )
@@ -80,10 +90,12 @@ def _row_bytes(matrix: Tensors) -> Array:
 def time_us(work: Work, card: Card, constants: Constants) -> Array:
     is_narrow = for_each(work.dtype, lambda dtype: dtype.startswith(("f8", "f4"))) > 0
     times = np.zeros(len(work.m))
-    for group, chosen in (("gemm", ~is_narrow), ("gemm_fp8", is_narrow)):
-        if chosen.any():
-            part = Work(*(field[chosen] for field in work))
-            times[chosen] = _time_us(part, card, {**constants[group], **constants["alignment"]})
+    for narrow, grouped in itertools.product((False, True), repeat=2):
+        if (chosen := (is_narrow == narrow) & (work.grouped == grouped)).any():
+            suffix = "_fp8" * narrow
+            fit = {**constants["gemm" + suffix], **constants["alignment"]}
+            fit = scaled(fit, constants["grouped" + suffix]) if grouped else fit
+            times[chosen] = _time_us(Work(*(field[chosen] for field in work)), card, fit)
     flops = 2 * work.batch * work.m * work.n * work.k
     return np.maximum(times, flops / flops_per_us(card, work.dtype))
 
@@ -103,7 +115,7 @@ def _time_us(work: Work, card: Card, fit: dict[str, float]) -> Array:
     tiles = tiles * np.ceil(np.minimum(work.m, work.n) / short_side) * work.batch
     # Each step along k multiplies the tile, and loads its two edges.
     step_us = 2 * long_side * short_side / rate
-    step_us = slower_of(step_us, (long_side + short_side) * fit["edge_ns"] / 1000)
+    step_us = slower_of(step_us, (long_side + short_side) * fit["edge_ns"] / 1000 / card.clock)
     best = np.full(len(work.m), np.inf)
     for splits in _SPLITS_OF_K:
         waves = tiles * splits / card.processors

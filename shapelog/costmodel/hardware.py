@@ -30,13 +30,13 @@ def flops_per_us(card: Card, dtypes: Array) -> Array:
     def rate(dtype: str) -> float:
         return card.peak_flops(dtype) or card.tflops["f32" if dtype == "tf32" else "bf16"] * 1e12
 
-    return for_each(dtypes, rate) / 1e6
+    return for_each(dtypes, rate) * card.clock / 1e6
 
 
 def instructions_per_us(card: Card) -> float:
     """One for each of an SM's 128 lanes and each cycle, which is how datasheets count fp32 FMAs."""
     lanes_with_fp32 = 0.5 if card.sm == 80 else 1.0
-    return card.tflops["f32"] * 1e6 / 2 / lanes_with_fp32
+    return card.tflops["f32"] * card.clock * 1e6 / 2 / lanes_with_fp32
 
 
 def memory_us(moved: Array, card: Card, cached_cost: float) -> Array:
@@ -47,3 +47,8 @@ def memory_us(moved: Array, card: Card, cached_cost: float) -> Array:
 
 def round_up(sizes: Array, multiple: float | Array) -> Array:
     return np.ceil(sizes / multiple) * multiple
+
+
+def scaled(fit: Mapping[str, float], factors: Mapping[str, float]) -> dict[str, float]:
+    """The constants of a kernel that is known by how it differs from another."""
+    return {name: value * factors.get(name, 1) for name, value in fit.items()}

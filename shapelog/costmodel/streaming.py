@@ -34,15 +34,8 @@ SLOW_PATHS = {
 # Each has a group of fitted constants.
 KINDS = (
     *("vectorized", "strided", "transposing", "concatenation", "batch_norm", "row_norm"),
-    *(
-        "strided_concatenation",
-        "group_norm",
-        "softmax",
-        "long_softmax",
-        "reduction",
-        "window",
-        "gather",
-    ),
+    *("strided_concatenation", "group_norm", "softmax", "long_softmax", "reduction", "window"),
+    *("gather", "rms_norm", "row_norm_backward", "fused_pointwise", "fused_reduction"),
 )
 
 _ELEMENTWISE_FAMILIES = ("pointwise", "factory", "random", "foreach")
@@ -54,6 +47,7 @@ _INTERPOLATIONS = OpSet("upsample_bilinear2d upsample_bicubic2d")
 _READS_BACK = OpSet("_local_scalar_dense")
 _LONGEST_WARP_SOFTMAX = 1024
 _SHARE_OF_PEAK_FLOPS = 0.6  # assumed of a kernel that is known only by its FLOPs
+_USUAL_OPERATIONS = 10
 _ROW_NORM_THREADS = 128
 _LONG_SOFTMAX_THREADS = 1024
 
@@ -63,7 +57,7 @@ class Work(NamedTuple):
 
     kind: Array  # its place in `KINDS`
     bytes: Array
-    elements: Array
+    elements: Array  # or in one of Inductor's kernels, the operations on all of them
     blocks: Array  # if the kernel gives each row a block of threads, else 0
     threads: Array  # in each of those
     flops: Array  # that a cost rule or a family such as rnn states
@@ -90,19 +84,25 @@ def describe(calls: Calls) -> Work:
     elementwise = calls.in_family(*_ELEMENTWISE_FAMILIES) | calls.are(_PLAIN_COPIES)
     strided, transposing = _layouts(calls, operands, elements)
     row_length = first.shape[:, -1].clip(1)
-    softmax, row_norm = calls.in_family("softmax"), calls.are(_ROW_NORMS)
+    softmax, row_norm = calls.in_family("softmax"), calls.in_family("norm") & calls.are(_ROW_NORMS)
+    backward = calls.test("op", lambda op: "backward" in op)
     long_softmax = softmax & (row_length > _LONGEST_WARP_SOFTMAX)
     for dims in np.unique(first.dims[long_softmax]):  # only if it is over the last dimension
         alike = long_softmax & (first.dims == dims)
         long_softmax[alike] = calls.args_match(f'"dim":(-1|{dims - 1})[,}}]', alike)[alike]
     all_contiguous = np.all([operand.is_contiguous for operand in operands], axis=0)
+    fused = calls.in_family("inductor")
     tests = {
+        "fused_reduction": fused & calls.test("op", lambda op: "_red_" in op or "_per_" in op),
+        "fused_pointwise": fused,
         "transposing": elementwise & transposing,
         "strided": elementwise & strided,
         "vectorized": elementwise | calls.in_family("triton"),
         "strided_concatenation": calls.are(_CONCATENATIONS) & ~all_contiguous,
         "concatenation": calls.are(_CONCATENATIONS),
         "batch_norm": calls.are(_BATCH_NORMS),
+        "row_norm_backward": row_norm & backward,
+        "rms_norm": row_norm & calls.test("op", lambda op: "rms_norm" in op),
         "row_norm": row_norm,
         "group_norm": calls.in_family("norm"),
         "long_softmax": long_softmax,
@@ -116,9 +116,9 @@ def describe(calls: Calls) -> Work:
     return Work(
         kind=np.select(list(tests.values()), list(map(KINDS.index, tests)), KINDS.index("gather")),
         bytes=moved,
-        elements=elements,
+        elements=np.where(fused, _fused_steps(calls, elements), elements),
         blocks=elements / row_length * (row_norm | long_softmax),
-        threads=np.where(long_softmax, _LONG_SOFTMAX_THREADS, _ROW_NORM_THREADS),
+        threads=np.where(long_softmax, _LONG_SOFTMAX_THREADS, _ROW_NORM_THREADS * (1 + backward)),
         flops=calls.number("flops", default=0),
         dtype=as_multiplied(_product_dtype(operands), allow_tf32(calls.rows)),
         input_bytes=first.bytes,
@@ -128,6 +128,12 @@ def describe(calls: Calls) -> Work:
         planes_in_series=first.shape[:, :-2].prod(axis=1) * per_pixel,
         crosses_bus=transfers | calls.are(_READS_BACK),
     )
+
+
+def _fused_steps(calls: Calls, elements: Array) -> Array:
+    """A trace does not tell how many operations a kernel has."""
+    steps = calls.given("elements") * calls.given("operations").clip(1)
+    return np.where(np.isnan(steps), elements * _USUAL_OPERATIONS, steps)
 
 
 def _product_dtype(operands: list[Tensors]) -> Array:

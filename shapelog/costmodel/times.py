@@ -1,5 +1,6 @@
 """Each row's estimated time, from the model of its kind of kernel."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -9,17 +10,18 @@ import pyarrow.compute as pc
 
 from shapelog.core.cards import Card
 from shapelog.core.ops import launches_kernel, traits
-from shapelog.costmodel import attention, conv, gemm, streaming
+from shapelog.costmodel import attention, collectives, conv, gemm, streaming
 from shapelog.costmodel.calls import Array, Calls, Parser, for_each
 from shapelog.costmodel.constants import constants_for
 from shapelog.costmodel.hardware import Constants
+from shapelog.costmodel.step import Steps
 
-_MODELS = (gemm, attention, conv, streaming)  # a call goes to the first that takes it
+_MODELS = (gemm, attention, conv, collectives, streaming)  # the first that takes a call has it
 _COLUMNS = (
     *("op", "family", "device", "args", "user_costs", "flops", "bytes", "tf32"),
     *("input_shapes", "input_strides", "input_dtypes", "output_shapes"),
     *("m", "n", "batch", "groups", "heads", "kv_heads", "q_len", "kv_len"),
-    *("head_dim", "head_dim_v", "window"),
+    *("head_dim", "head_dim_v", "window", "tp", "phase", "launch"),
 )
 # A CPU has no datasheet here, so these are the rates of a few typical cores, good for ranking only.
 _CPU_CALL_US = 2
@@ -52,7 +54,7 @@ class Workload:
             left &= ~taken
             if taken.any():
                 self.parts[model] = taken, _described(model, calls, taken)
-        self._calls = calls
+        self.calls = calls
 
     def time_us(self, card: Card, constants: Constants | None = None) -> Array:
         """Of one call of each row."""
@@ -63,7 +65,7 @@ class Workload:
         return times
 
     def cpu_time_us(self) -> Array:
-        compute = self._calls.number("flops", default=0) / _CPU_FLOPS_PER_US
+        compute = self.calls.number("flops", default=0) / _CPU_FLOPS_PER_US
         memory = np.zeros(len(compute))
         for taken, work in self.parts.values():
             memory[taken] = work.bytes / _CPU_BYTES_PER_US
@@ -72,9 +74,9 @@ class Workload:
     @property
     def guessed(self) -> Array:
         """The rows of ops that shapelog has no rule for, and prices by their tensors alone."""
-        gives_cost = pc.match_substring_regex(self._calls.rows["user_costs"], _GIVES_COST)
+        gives_cost = pc.match_substring_regex(self.calls.rows["user_costs"], _GIVES_COST)
         has_rule = gives_cost.fill_null(False).to_numpy()
-        return self.launches & self._calls.in_family("other", "triton") & ~has_rule
+        return self.launches & self.calls.in_family("other", "triton") & ~has_rule
 
     @property
     def unpriced(self) -> Array:
@@ -82,12 +84,29 @@ class Workload:
 
         They may compute or communicate for far longer: nothing says that they do not.
         """
-        calls = self._calls
+        calls = self.calls
         flops = calls.number("flops")
         only_streams = calls.are(traits.BOUND_BY_MEMORY) | (flops == 0)
         only_streams &= ~(calls.in_family("triton") & np.isnan(calls.number("bytes")))
-        lacks_flops = calls.in_family("gemm", "conv", "sdpa", "rnn") & np.isnan(flops)
-        return (self.guessed & ~only_streams) | (self.launches & lacks_flops)
+        is_template = calls.test("op", lambda op: op.startswith("inductor.triton_tem_"))
+        lacks_work = (calls.in_family("gemm", "conv", "sdpa", "rnn") | is_template) & np.isnan(
+            flops
+        )
+        if (communicates := calls.in_family("collective")).any():  # in a group of unknown size
+            lacks_work[communicates] = np.isnan(collectives.group_sizes(calls.where(communicates)))
+        return (self.guessed & ~only_streams) | (self.launches & lacks_work)
+
+    @functools.cached_property
+    def steps(self) -> Steps:
+        return Steps.of(self.calls, self.launches)
+
+    @functools.cached_property
+    def crosses_nodes(self) -> Array:
+        crosses = np.zeros(len(self.launches), bool)
+        if collectives in self.parts:
+            taken, work = self.parts[collectives]
+            crosses[taken] = work.crosses_nodes
+        return crosses
 
     def lacks_dtype(self, card: Card) -> Array:
         """The GEMMs in a dtype that the card has no rate for, such as fp8 on an A100."""

@@ -83,13 +83,17 @@ def most_important(
         raise ShapeLogError(
             f"{setting('cover')} is {cover:g}; give a share above 0 and up to 1, such as 0.95"
         )
-    candidates = _without_views(calls, ops)
+    candidates = _worth_tuning(calls, ops)
     shares = candidates.time_shares
     # If none launches a kernel, their time is the host's, so it goes by calls.
     ranking = Ranking.of(candidates, shares if shares.any() else candidates.counts)
     notes = []
-    if views := len(calls) - len(ranking):
-        notes.append(f"left out {plural(views, 'view')}, as they run no kernel; add `view` to OPS")
+    for family, cause in (("view", "run no kernel"), ("collective", "need other GPUs")):
+        is_one = pc.equal(calls.rows["family"], family)
+        if count := calls.any_row(is_one).sum() - candidates.any_row(is_one).sum():
+            notes.append(
+                f"left out {plural(count, family)}, as they {cause}; add `{family}` to OPS"
+            )
     chosen = ranking
     if cover is not None:
         if candidates.any_row(lists_hold(calls.rows["caveats"], [Caveat.INCOMPLETE])).any():
@@ -119,11 +123,11 @@ def _kind_of_time(calls: CallTable) -> str:
     return "measured" if is_measured.all() else "measured or estimated"
 
 
-def _without_views(calls: CallTable, ops: str) -> CallTable:
-    """Views stay only where OPS asks for them by name or id, or selects nothing else."""
+def _worth_tuning(calls: CallTable, ops: str) -> CallTable:
+    """Views and collectives stay only where OPS asks for them, or selects nothing else."""
     rows = calls.rows
     terms = [term for term in split_list(ops) if term != "all" and "*" not in term]
-    stays = pc.not_equal(rows["family"], "view")
+    stays = pc.invert(pc.is_in(rows["family"], pa.array(["view", "collective"])))
     if terms:
         named = filter(op_matcher(",".join(terms)), pc.unique(rows["op"]).to_pylist())
         stays = pc.or_(stays, pc.is_in(rows["op"], pa.array(named, pa.string())))

@@ -79,6 +79,7 @@ class Selected:
     card: Card | None = None  # to estimate times on, in place of each run's own
     training_runs: frozenset[str] = frozenset()  # by all their calls, selected or not
     run_names: Mapping[str, list[str]] | None = None  # all that `RUN_FILTERS` could have named
+    has_all_calls: bool = True  # of each of its runs
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -199,7 +200,9 @@ def select(
     notes = [*_provenance_notes(sieve.rows), *copy_notes(path), *notes]
     trains = (pc.field("mode") == "train") | (pc.field("phase") == "backward")
     training_runs = _distinct(index.select(["run", "mode", "phase"]).filter(trains)["run"])
-    return Selected(path, sieve.rows, notes, None, frozenset(training_runs), run_names)
+    of_calls = selection.phase, selection.input_dtype, selection.module, selection.where
+    is_whole = selection.ops == "all" and not any(of_calls)
+    return Selected(path, sieve.rows, notes, None, frozenset(training_runs), run_names, is_whole)
 
 
 def _check_row_count(path: Path) -> None:

@@ -14,7 +14,7 @@ from shapelog.core.signature import Signature
 from shapelog.query.notes import some_ops
 
 _MOST_FAMILIES = 4
-_NUMBERS = ("batch", "length", "TP", "time", "interval", "GiB", "reserved", "gain")
+_NUMBERS = ("batch", "length", "TP", "time", "interval", "wall", "GiB", "reserved", "gain")
 
 
 def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
@@ -29,7 +29,8 @@ def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
     ]
     shared = ", ".join(f"{name} {cells[0][name]}" for name in alike if cells[0][name])
     legend = [f"in every row: {shared}"] if shared else []
-    legend.append("time: estimated GPU-busy time of one step, not wall time")
+    legend.append("time: estimated time of one step in compute kernels")
+    legend.append("wall: with collectives and the host's launches; tokens/s: for each GPU")
     if not all(found.is_whole for found in estimates):
         legend.append("+?: and an unknown time more, in calls that are unpriced or not in the log")
     legend.append("GiB: peak memory")
@@ -52,6 +53,7 @@ def _estimate_cells(found: Estimate) -> dict[str, Any]:
         "card": found.card,
         "time": duration(found.time_us) + ("" if found.is_whole else "+?"),
         "interval": f"{duration(found.low_us)}-{high}",
+        "wall": duration(found.wall_us),
         "GiB": _gib(found.gpu_peak_bytes) or "?",
         "reserved": _gib(found.gpu_reserved_bytes),
         "fits": {True: "yes", False: "no", None: "?"}[found.fits],
@@ -67,8 +69,20 @@ def _remarks(found: Estimate) -> str:
     """The line below a row: its split by family, and what casts doubt on its figures."""
     greatest = list(found.by_family.items())[:_MOST_FAMILIES]
     parts = [", ".join(f"{family} {us / found.time_us:.0%}" for family, us in greatest)]
+    if found.comm_us:
+        parts.append(f"collectives {duration(found.comm_us)}")
+    if found.tokens_per_s:
+        parts.append(f"{found.tokens_per_s:,.0f} tokens/s")
+    if found.mfu:
+        parts.append(f"MFU {found.mfu:.1%}")
     if found.launch_bound:
         parts.append("launch-bound")
+    if found.compile_seconds is not None:
+        events = (
+            plural(found.graph_breaks or 0, "graph break"),
+            plural(found.recompiles or 0, "recompile"),
+        )
+        parts.append(f"compiled in {found.compile_seconds:.0f} s, {', '.join(events)}")
     if caveats := bearing_on(found.caveats, Bearing.TIME | Bearing.MEMORY):
         parts.append(f"caveats: {', '.join(caveats)}")
     if found.unpriced:
