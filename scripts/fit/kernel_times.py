@@ -88,9 +88,12 @@ def norms(folder: Path, backward: bool, held_out: bool) -> Measured:
 
 
 def experts(folder: Path, card: str, fp8: bool, held_out: bool, most: int) -> Measured:
-    """A layer is two grouped products with an activation between them, and a sum over experts."""
-    dtypes = ["fp8", "fp8_block"] if fp8 else ["bfloat16"]
-    wanted = [("card", "=", card), ("moe_dtype", "in", dtypes)]
+    """A layer is two grouped products with an activation between them, and a sum over experts.
+
+    The rows are those with uneven routing, and in fp8 those with block scales, as models have.
+    """
+    wanted = [("card", "=", card), ("moe_dtype", "=", "fp8_block" if fp8 else "bfloat16")]
+    wanted.append(("distribution", "!=", "balanced"))
     table = pd.read_parquet(folder / "tables/experts.parquet", filters=wanted)
     table = sample(table, ["hidden_size", "inter_size", "num_experts"], held_out, most)
     op, dtype = ("aten._scaled_grouped_mm", "f8e4m3fn") if fp8 else ("aten._grouped_mm", "bf16")

@@ -352,7 +352,9 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold the memory of a wrapper such as a DTensor, or else itself."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
-    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    # Not by calling that, since some read a tensor's value in it.
+    slots = getattr(type(tensor), "__slots__", ())
+    parts = (getattr(tensor, name, None) for name in (*vars(tensor), *slots))
     return [inner for p in parts if isinstance(p, torch.Tensor) for inner in inner_tensors(p)]
 
 
@@ -379,3 +381,8 @@ def fusable_ops() -> frozenset[str]:
     names = (name for space, name, _ in ops if space == "aten" and not name.endswith("_"))
     others = "convert_element_type inductor_lookup_seed inductor_random prepare_softmax_online"
     return frozenset((*names, *others.split(), "flex_attention", "flex_attention_backward"))
+
+
+def allow_cuda_after_forks() -> None:
+    """For a simulated GPU, which has no driver whose state a fork could break."""
+    torch.cuda._is_in_bad_fork = lambda: False

@@ -110,6 +110,9 @@ def harvest(
         Option(metavar="N,...", help="Run language models as one of N tensor-parallel ranks."),
     ] = None,
     compile: Annotated[bool, Option("--compile", help="Run under torch.compile.")] = False,
+    unquantized: Annotated[
+        bool, Option("--unquantized", help="Leave a config's quantization_config aside.")
+    ] = False,
     ops: OpFilter = None,
     regions: Regions = None,
     values: Values = True,
@@ -149,6 +152,7 @@ def harvest(
             raise ShapeLogError("no --models given; use --models all, or see `shapelog models`")
         models = "all"
     wishes = {"download": download, "trust_remote_code": trust_remote_code, "compile": compile}
+    wishes["unquantized"] = unquantized
     source = find_suite(suite, torchbench, detectron2)
     planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, tp, **wishes)
     planned = take_shard(planned, shard)

@@ -13,6 +13,9 @@ _TORCH_LATE_IMPORTS = ("torch._dynamo", "torch._subclasses.fake_tensor", "unitte
 def set_up(card: Card | None, gpus: int, libraries: list[str]) -> None:
     if card is not None:
         runtime.load(card, gpus)
+        from shapelog._torch.internals import allow_cuda_after_forks
+
+        allow_cuda_after_forks()  # importing torchao, as transformers may, starts CUDA
     importlib.import_module("shapelog.collect.harvest.attempt")
     for library in (*_TORCH_LATE_IMPORTS, *libraries) if libraries else ():
         with contextlib.suppress(Exception):  # the run that needs it will say what is wrong

@@ -131,6 +131,12 @@ class Caveat(StrEnum):
         "The config asks for quantized weights, which the run did not use.",
         _TIME | _MEMORY,
     )
+    NEAREST_KERNEL = (
+        "nearest-kernel",
+        "torch has no kernel for the checkpoint's own format, so its nearest quantized one ran. "
+        "The weights take the checkpoint's memory.",
+        _TIME,
+    )
 
     # Of imports.
     STRIDES = (

@@ -74,6 +74,7 @@ def describe(calls: Calls) -> Work:
     batch = flops / (2 * passes * heads * q_len * kv_len * (head_dim + head_dim_v))
     window = np.where(masked, np.inf, calls.number("window", default=np.inf))
     rows_read = heads * q_len + kv_heads * np.minimum(kv_len, window + q_len - 1)
+    is_latent = (kv_heads == 1) & (head_dim > head_dim_v)  # its value is a part of its key
     query = calls.input(0)
     # Whatever the setting, efficient attention makes each fp32 product of three in TF32.
     emulates_fp32 = (query.dtype == "f32") & calls.test("op", lambda op: "efficient" in op)
@@ -89,7 +90,11 @@ def describe(calls: Calls) -> Work:
         products=products,
         flops=executed_flops * products,
         dtype=as_multiplied(query.dtype, emulates_fp32 | allow_tf32(calls.rows)),
-        bytes=batch * rows_read * (head_dim + head_dim_v) * query.itemsize * (1 + backward),
+        bytes=batch
+        * rows_read
+        * (head_dim + head_dim_v * ~is_latent)
+        * query.itemsize
+        * (1 + backward),
         backend=np.argmax([calls.test("op", partial(_has_word, w)) for w in BACKENDS], axis=0),
         masked=masked,
         padded_head=head_dim % 32 > 0,

@@ -64,7 +64,10 @@ def describe(calls: Calls) -> Work:
     # Experts share out the rows, or in a weight's gradient the inner size.
     groups = calls.number("groups", default=1).clip(1)
     shares_k = (groups > 1) & (right.shape[:, -3] == 1) & (left.shape[:, -3] == 1)
-    busy_groups = np.minimum(groups, np.where(shares_k, groups, m))
+    # Some experts get no row, as rows fall on them at random. The stated bytes allow one for each.
+    busy_groups = np.where(shares_k, groups, groups * (1 - (1 - 1 / groups) ** m))
+    idle_groups = np.where(shares_k, 0, np.minimum(groups, m) - busy_groups)
+    moved = moved - idle_groups * k * n * right.itemsize
     result_row = np.where(n > 1, n * np.maximum(left.itemsize, 2), 0)
     rows = np.stack([_row_bytes(left), _row_bytes(right), result_row]).astype(np.int64)
     widest_load = np.gcd(np.gcd.reduce(rows), _VECTOR_BYTES)

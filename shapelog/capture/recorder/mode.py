@@ -98,6 +98,7 @@ class Recorder(internals.Mode):
             self.places.on_new_model = lambda model: holdings.note_model(model, self.places.path_of)
         self.latest: Row | None = None
         self.after_call: Callable[[Site], None] | None = None  # runs on the call's own thread
+        self.on_new_forward_site: Callable[[Any], None] | None = None  # gets the call's inputs
         self.in_graph = 0  # how many CUDA graphs the calls that come now are part of
         self.calls_seen = False  # whether anything ran at all, wanted or not
 
@@ -227,6 +228,8 @@ class Recorder(internals.Mode):
             site = self.site_of(row, place)
             if self.holdings is not None:
                 self.holdings.note_inputs(inputs, place)
+            if self.on_new_forward_site is not None and row.phase == "forward":
+                self.on_new_forward_site(inputs)
         return site
 
     def _hold(self, results: Any, site: Site) -> None:
@@ -272,7 +275,7 @@ class Recorder(internals.Mode):
             how = IN_GRAPH if self.in_graph else None
             self._launches[key] = self._new_row(signature, phase, is_wanted, how, costs)
         row = self._launches[key]
-        site = row.only_site or self._site(row, ())
+        site = row.only_site or self._site(row, launch.arguments)
         if self.holdings is not None:  # compiled code allocates behind the dispatcher's back
             self._hold(launch.written, site)
         site.calls[0] += 1

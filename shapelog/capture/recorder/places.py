@@ -36,6 +36,7 @@ class Places:
         self._marked: dict[tuple, Place] = {}
         self._of_node: dict[NodeName, Place] = {}
         self._latest_node, self._latest_forward, self._latest_backward = (-1, -1), NOWHERE, NOWHERE
+        self._models: list[weakref.ref[torch.nn.Module]] = []
         self.on_new_model: Callable[[torch.nn.Module], None] | None = None
         # Of the latest call.
         self.made_node = self.sets_gradient = False
@@ -105,18 +106,23 @@ class Places:
 
     def path_of(self, module: torch.nn.Module) -> str:
         """One that the model does not hold goes by the module that called it."""
-        if (path := self._known_path(module)) is not None:
+        if (path := self.known_path(module)) is not None:
             return path
         running = running_modules() or [module]
-        if self._known_path(root := running[-1]) is None:
+        if self.known_path(root := running[-1]) is None:
             prefix = type(getattr(root, "_orig_mod", root)).__name__
             for name, part in root.named_modules(prefix=prefix):
                 self._paths[id(part)] = weakref.ref(part), _WRAPPERS.sub("", name)
+            self._models.append(weakref.ref(root))
             if self.on_new_model is not None:
                 self.on_new_model(root)
-        return next(filter(None, map(self._known_path, (module, *running))))
+        return next(filter(None, map(self.known_path, (module, *running))))
 
-    def _known_path(self, module: torch.nn.Module) -> str | None:
+    def models(self) -> list[torch.nn.Module]:
+        """The outermost modules that have run, and are still there."""
+        return [model for held in self._models if (model := held()) is not None]
+
+    def known_path(self, module: torch.nn.Module) -> str | None:
         known = self._paths.get(id(module))
         return known[1] if known and known[0]() is module else None
 

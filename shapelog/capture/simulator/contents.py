@@ -18,7 +18,7 @@ from shapelog.capture.simulator.layout import CPU, Layout, zeroed
 _CONTENTS = "_shapelog_contents"  # an attribute of each simulated storage
 _EVALUATING = threading.RLock()  # two threads may read values that share a step
 _SNAPSHOT_BYTES = 1 << 20  # real data up to this size is copied, in case its owner reuses it
-_MAX_EFFORT = 1 << 30  # past this, working from guesses is not worth the time: guess the result
+_MAX_EFFORT = 1 << 28  # past this, working from guesses is not worth the time: guess the result
 _MAX_DEPTH = 200  # steps in one chain, which bounds the memory that a long run holds
 
 
@@ -127,7 +127,7 @@ class Write:
             blank = [targets[id(view)] for view in old if view.step is None]
             guess_into([*blank, *fresh], self.op, layouts)
         self.exact = self.exact and computed and all(step.exact for step in self._inputs())
-        Write.effort += 0 if self.exact else sum(layout.numel for layout in self.fresh)
+        Write.effort += 0 if self.exact else sum(t.numel() for t in (*fresh, *targets.values()))
         self.results = [*storages, *(tensor.untyped_storage() for tensor in fresh)]
         self.arguments, self.depth = {}, 0
 

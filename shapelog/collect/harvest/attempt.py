@@ -14,10 +14,14 @@ from shapelog.capture.recorder.memory import PeakWatch
 from shapelog.capture.recorder.provenance import describe_run
 from shapelog.collect.context import recording_context
 from shapelog.collect.harvest.compiling import compile_models
+from shapelog.collect.harvest.idle import IdleParts
 from shapelog.collect.job import Failure, Job, Recorded, Recording, missing_regions
 from shapelog.collect.suites import Skip, precision
+from shapelog.core.caveats import Caveat
 from shapelog.core.ops import op_matcher, select_ops
 from shapelog.core.run import without_meta
+
+_NOTED_ONCE = {Caveat.GROUP, Caveat.INDUCTOR_OFF, Caveat.TUNING}  # on setting up
 
 
 def check_names(jobs: list[Job], ops: str | None) -> None:
@@ -44,6 +48,9 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
             # --ops comes later, since the precision is judged from every call.
             holdings = Holdings(starts_late=True)
             recorder = Recorder(None, peek, True, recording.regions, True, holdings)
+            idle = IdleParts(recorder)
+            # Compiled decoding is served from a CUDA graph.
+            recorder.in_graph = int(job.request.compile and job.request.mode == "decode")
             torch.manual_seed(0)
             request = dataclasses.replace(job.request, dtype="fp32" if method == "own" else method)
             workload = job.suite.build(request, recording.device)
@@ -55,11 +62,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
                     workload.prepare()
                     workload.step()
                 workload.prepare()
-                caveats &= {
-                    "group",
-                    "inductor-off",
-                    "tuning",
-                }  # which are noted once, on setting up
+                caveats &= _NOTED_ONCE
                 gc.collect()  # or tensors in dead cycles would count towards the peak
                 with PeakWatch(holdings).watching() as memory:
                     memory.restart()
@@ -99,13 +102,14 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
         gpu_reserved_bytes=peaks.reserved if peaks else None,
         memory=peaks.holdings if peaks else (),
     )
-    if method == "fp8":  # even where attention, which stays in bf16, does most of the work
-        run = dataclasses.replace(run, precision="fp8")
+    if workload.precision:  # even where attention, which stays in bf16, does most of the work
+        run = dataclasses.replace(run, precision=workload.precision)
     elif run.precision in ("bf16", "amp"):  # which of the two, we know better than the dtypes tell
         run = dataclasses.replace(run, precision="amp" if method == "amp" else "bf16")
     wanted = op_matcher(recording.ops or "all")
     kept = [entry for entry in entries if entry.signature.region or wanted(entry.signature.op)]
-    return Recorded(run, kept, (*workload.notes, *missing_regions(recording.regions, kept)))
+    notes = *workload.notes, *idle.notes(), *missing_regions(recording.regions, kept)
+    return Recorded(run, kept, notes)
 
 
 def _half_batch(job: Job) -> int | None:

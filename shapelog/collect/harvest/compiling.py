@@ -36,6 +36,9 @@ def compile_models(prepare: Callable[[], Any], step: Callable[[], Any]) -> None:
         for module in layers or [model]:
             module.forward = torch.compile(module.forward)  # `compile()` skips torch's own modules
         if layers:
+            from shapelog.collect.suites.llm.cache import hide_layer_numbers
+
+            hide_layer_numbers(layers)
             _compile_the_rest(model, layers)
 
 

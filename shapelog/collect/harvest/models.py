@@ -109,10 +109,10 @@ def check_names(
     contained: CollectSettings | None = None,
 ) -> None:
     """Names and sizes that only torch or a model library can judge, before any run starts."""
-    distinct = {(job.request.model, job.request.tp): job for job in jobs}
+    distinct = {(j.request.model, j.request.tp, j.request.mode == "train"): j for j in jobs}
     doubtful = [
         job
-        for (model, tp), job in distinct.items()
+        for (model, tp, _), job in distinct.items()
         if ":" in model or tp is not None or job.suite.name == "llm"
     ]
     if doubtful or ops:

@@ -8,6 +8,7 @@ from shapelog._util.errors import ShapeLogError, unknown
 from shapelog._util.globs import split_list
 from shapelog.collect.job import DTYPES, Job
 from shapelog.collect.suites import MODES, Request, Suite, choose_models
+from shapelog.collect.suites.llm.configs import DENOISERS
 from shapelog.query.matching import parse_sizes
 
 _TEXT_MODELS = "--suite llm, hf: models and the text models of --suite builtin"
@@ -38,7 +39,7 @@ def plan_jobs(
         raise ShapeLogError(f"{flag} applies only to {_TEXT_MODELS}; leave out {others[0]}")
     jobs = []
     for source, model in chosen:
-        own_modes = asked_modes or _default_modes(suite, source)
+        own_modes = asked_modes or _default_modes(suite, source, model)
         own_lengths = [None] if model in others else lengths
         for mode, batch, length, tp in itertools.product(own_modes, batches, own_lengths, ranks):
             sizes: dict[str, Any] = {"batch_size": batch, "seq_len": length, "tp": tp}
@@ -55,8 +56,8 @@ def _modes(text: str) -> list[str]:
     return modes
 
 
-def _default_modes(asked: Suite, source: Suite) -> list[str]:
-    if "llm" in (asked.name, source.name):
+def _default_modes(asked: Suite, source: Suite, model: str) -> list[str]:
+    if "llm" in (asked.name, source.name) and model not in DENOISERS:
         return ["train", "prefill", "decode"]
     return ["train", "eval"]
 

@@ -14,6 +14,7 @@ _METHODS = {
     "fp8": ("fp8",),
 }
 _NAMES = {"bf16": "bf16 cast", "fp16": "fp16 cast", "amp": "bf16 autocast"}
+_FLOATS = ("bf16", "fp16", "fp32", "fp64", "amp")  # any other precision is a checkpoint's own
 _LAST_RESORTS = ("own", "fp8")
 
 Attempt = Callable[[Job, str], Recorded | Failure]
@@ -28,7 +29,8 @@ def try_precisions(job: Job, attempt: Attempt) -> tuple[Recorded | Failure, list
             break
         outcome = _fit_batch(job, method, attempt, notes)
         if isinstance(outcome, Recorded):
-            if method in _LAST_RESORTS or outcome.run.precision in (method, None):
+            is_as_asked = outcome.run.precision == method or outcome.run.precision not in _FLOATS
+            if method in _LAST_RESORTS or is_as_asked:
                 return outcome, notes
             notes.append(f"{_NAMES[method]}: its work stayed in {outcome.run.precision}")
             fallback = fallback or outcome

@@ -16,6 +16,7 @@ from shapelog.capture.recorder.threads import following_threads
 from shapelog.capture.simulator.group import simulated_group
 from shapelog.collect.context import recording_context
 from shapelog.collect.job import Failure, Recording
+from shapelog.collect.record.checkpoints import without_downloads
 from shapelog.collect.record.command import Script
 from shapelog.collect.record.journal import JournalWriter
 from shapelog.collect.record.recorder import JournalRecorder, RunFacts
@@ -43,6 +44,8 @@ def run_script(script: Script, recording: Recording) -> Failure | None:
         peek = stack.enter_context(recording_context(recording, facts.add_caveat))
         if script.world_size and not recording.simulated:
             stack.enter_context(simulated_group(facts.add_caveat))
+        if recording.simulated:
+            stack.enter_context(without_downloads(facts.add_caveat))
         recorder = JournalRecorder(facts, recording, peek)
         steps = Steps(script.window, recorder, facts, _writer.steps)
         stack.enter_context(steps.watching())

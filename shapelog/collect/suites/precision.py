@@ -37,7 +37,9 @@ def cast(root: Any, dtype: torch.dtype) -> None:
             for tensor in (*value.parameters(), *value.buffers()):
                 done[id(tensor)] = tensor, tensor
             # Not `to`, which would turn complex buffers real.
-            return value.bfloat16() if dtype == torch.bfloat16 else value.half()
+            return {torch.bfloat16: value.bfloat16, torch.float16: value.half}.get(
+                dtype, value.float
+            )()
         if depth > _MAX_DEPTH or isinstance(value, _OPAQUE):
             return value
         if type(value) is tuple:

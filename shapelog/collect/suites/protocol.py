@@ -23,13 +23,14 @@ class Request:
     dtype: str = "fp32"  # for a suite that builds its weights in it, as `--dtype` names it
     summed_loss: bool = False  # train on the output's sum, as some published GPU logs did
     compile: bool = False
+    unquantized: bool = False  # whether to leave a `quantization_config` aside
     download: bool = False
     trust_remote_code: bool = False
 
     @property
     def variant(self) -> str | None:
         """What sets its run's name apart from the plain one's."""
-        return "compiled" if self.compile else None
+        return "-".join(["compiled"] * self.compile + ["unquantized"] * self.unquantized) or None
 
 
 @dataclass(kw_only=True)
@@ -42,6 +43,7 @@ class ModelStep:
     is_warm: bool = False  # whether its first step already makes the calls of any later one
     batch_size: int | None
     seq_len: int | None = None
+    precision: str | None = None  # of its weights, if they are quantized
     caveats: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)  # sentences for its status
     versions: dict[str, str] = field(default_factory=dict)

@@ -55,6 +55,8 @@ def _operand(args: Arguments, name: str) -> _Operand:
     *outer, heads, length, head_dim = (1, *args.tensor(name, min_dims=2).shape)
     if _is_packed(args) or is_sequence_first(args.op):
         heads, length = length, heads
+    elif name != "query" and (args.tensor(name).strides or ())[-3:-2] == (0,):
+        heads = 1  # which all query heads share
     return _Operand(math.prod(outer), heads, length, head_dim)
 
 

@@ -2,76 +2,25 @@
 
 import contextlib
 import inspect
-import json
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig
 
-from shapelog._util.errors import ShapeLogError, first_line
 from shapelog._util.trees import leaves
 from shapelog.collect.suites import precision
+from shapelog.collect.suites.builtin import diffusion
+from shapelog.collect.suites.builtin.hf_configs import load_config
 from shapelog.collect.suites.builtin.steps import Stepper
 from shapelog.collect.suites.builtin.table import Model
-from shapelog.collect.suites.hub_configs import HUB_CONFIGS
-from shapelog.collect.suites.llm import adapt, parallel
+from shapelog.collect.suites.llm import adapt, images
 from shapelog.collect.suites.llm.steps import Decoder, Prefiller, can_skip_logits
 from shapelog.collect.suites.protocol import ModelStep, Request, Skip
 
 _HEADS = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "AudioClassification")
 _GENERATING = ("prefill", "decode")
 _LANGUAGE_HEADS = ("LMHeadModel", "LM", "ForConditionalGeneration")
-
-
-def load_config(model: Model, request: Request, folder: Path) -> tuple[Any, bool]:
-    """The config, and whether it came from our table in place of the published file."""
-    if model.config is not None:
-        return AutoConfig.for_model(**model.config), model.config in HUB_CONFIGS.values()
-    local = folder / Path(model.source).expanduser()
-    source = model.source
-    options = {"trust_remote_code": request.trust_remote_code}
-    if local.exists():
-        with _explained(request, "mend its config.json"):
-            return _local_config(local, **options), False
-    with contextlib.suppress(Exception):  # the same call below reports it
-        return AutoConfig.from_pretrained(source, local_files_only=True, **options), False
-    if source in HUB_CONFIGS and not request.download:
-        return AutoConfig.for_model(**HUB_CONFIGS[source]), True
-    with _explained(request, "name a hub id, or a folder that holds a config.json"):
-        return AutoConfig.from_pretrained(source, **options), False
-
-
-def _local_config(path: Path, **options: Any) -> Any:
-    """From a copy in plain UTF-8, since transformers reads no byte-order mark and no UTF-16."""
-    file = path / "config.json" if path.is_dir() else path
-    if not file.is_file():
-        raise ShapeLogError(f"{path} holds no config.json; name a model's folder, or a hub id")
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as copy:
-        json.dump(json.loads(file.read_bytes()), copy)
-        copy.flush()
-        return AutoConfig.from_pretrained(
-            str(file.parent), local_files_only=True, _configuration_file=copy.name, **options
-        )
-
-
-@contextlib.contextmanager
-def _explained(request: Request, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except ShapeLogError:
-        raise
-    except Exception as error:  # transformers and the hub's client raise many kinds
-        if "trust_remote_code" in str(error):
-            raise ShapeLogError(
-                f"{request.model} needs code from its repository; --trust-remote-code runs it"
-            ) from error
-        raise ShapeLogError(
-            f"no config for {request.model} ({first_line(error, 160)}); {remedy}"
-        ) from error
 
 
 def _instantiate(model: Model, config: Any, request: Request) -> torch.nn.Module:
@@ -82,7 +31,7 @@ def _instantiate(model: Model, config: Any, request: Request) -> torch.nn.Module
     if named is not None and (request.mode not in _GENERATING or named.can_generate()):
         return named(config)
     heads = ("Seq2SeqLM",) if getattr(config, "is_encoder_decoder", False) else _HEADS
-    for head in heads:
+    for head in ("ImageTextToText", *heads):
         with contextlib.suppress(ValueError):  # this kind of model has no such head
             return getattr(transformers, f"AutoModelFor{head}").from_config(config, **options)
     return transformers.AutoModel.from_config(config, **options)
@@ -90,32 +39,40 @@ def _instantiate(model: Model, config: Any, request: Request) -> torch.nn.Module
 
 def check(model: Model, request: Request, folder: Path) -> None:
     config, _ = load_config(model, request, folder)
-    parallel.check_sizes(config, request)
+    if not isinstance(config, dict):
+        adapt.check(config, request)
 
 
 def build(model: Model, request: Request, batch_size: int, device: str, folder: Path) -> ModelStep:
     config, stood_in = load_config(model, request, folder)
-    with torch.device(device):
+    if isinstance(config, dict):
+        return diffusion.build(config, request, device)
+    is_quantized = adapt.recipe_of(config, request) is not None
+    with adapt.without_weights(device) if is_quantized else torch.device(device):
         network: Any = _instantiate(model, config, request).float()
+    # A later cast would undo the quantizing, so these take their precision now.
+    if is_cast := is_quantized or request.dtype == "fp8":
+        network.tie_weights()
+        precision.cast(network, adapt.weight_dtype(request))
     training, generating = request.mode == "train", request.mode in _GENERATING
     network.train(training)
     text_config = config.get_text_config()
     text_config.use_cache = config.use_cache = generating
-    seq_len = None
-    if "input_ids" in leaves(str, network.main_input_name):
+    seq_len, sees = None, images.takes_images(network)
+    if sees or "input_ids" in leaves(str, network.main_input_name):
         seq_len = _sequence_length(model, request, text_config)
     if generating and (seq_len is None or not network.can_generate()):
         raise Skip(f"has no {request.mode} mode: it does not generate text from text")
 
-    caveats = {"config"} if stood_in else set()
-    caveats |= parallel.shard(network, request)
-    if request.dtype == "fp8":
-        network.bfloat16()
-    caveats |= adapt.choose_kernels(network, request, batch_size, seq_len or 1)
+    done = adapt.adapt(network, request, device)
     with torch.device(device):
         inputs = _inputs(network, batch_size, seq_len, training and not request.summed_loss)
-    if request.dtype == "fp8":
-        precision.cast(inputs, torch.bfloat16)
+    if is_cast:
+        precision.cast(inputs, adapt.weight_dtype(request))
+    # After its prompt, a decoder needs the image only if its layers attend to it.
+    if sees and (request.mode != "decode" or not images.needs_only_tokens(network)):
+        inputs = images.with_images(network, inputs, done.notes)
+        seq_len = inputs["input_ids"].size(1)
 
     step: Any = Prefiller(network, inputs)
     if request.mode == "decode":
@@ -124,14 +81,19 @@ def build(model: Model, request: Request, batch_size: int, device: str, folder: 
         algorithm: Any = torch.optim.SGD if model.optimizer == "sgd" else torch.optim.Adam
         optimizer = algorithm(network.parameters(), lr=1e-3) if training else None
         step = Stepper(network, [], inputs, _sum if request.summed_loss else _loss, optimizer)
+    if request.mode == "prefill" and not can_skip_logits(network):
+        done.notes.append("it takes no logits_to_keep, so every token's logits are computed")
     workload = ModelStep(
-        step=step, roots=step, batch_size=batch_size, seq_len=seq_len, caveats=caveats
+        step=step,
+        roots=None if is_cast else step,
+        batch_size=batch_size,
+        seq_len=seq_len,
+        precision=done.precision,
+        caveats=done.caveats | ({"config"} if stood_in else set()),
+        notes=done.notes,
     )
     if request.mode == "decode":
         workload.prepare = step.fill_cache
-    if request.mode == "prefill" and not can_skip_logits(network):
-        workload.notes.append("it takes no logits_to_keep, so every token's logits are computed")
-    adapt.report_quantization(config, request, workload)
     return workload
 
 
@@ -163,7 +125,7 @@ def _inputs(network: Any, batch: int, seq_len: int | None, training: bool) -> di
     if seq_len is not None:
         inputs["input_ids"] = tokens(seq_len)
     predicts_tokens = type(network).__name__.endswith(_LANGUAGE_HEADS)
-    if main == "pixel_values" or ("pixel_values" in accepted and not predicts_tokens):
+    if "pixel_values" in accepted and not images.takes_images(network):
         vision = getattr(config, "vision_config", config)
         size = getattr(vision, "image_size", 224)
         sides = (size, size) if isinstance(size, int) else tuple(size)

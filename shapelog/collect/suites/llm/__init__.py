@@ -1,9 +1,9 @@
-"""Large language models, built by transformers from their published sizes."""
+"""Large generative models, built by transformers and diffusers from their published sizes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shapelog.collect.suites.llm.configs import CONFIGS
+from shapelog.collect.suites.llm.configs import CONFIGS, DENOISERS
 from shapelog.collect.suites.protocol import ModelStep, Request
 
 
@@ -14,7 +14,7 @@ class Llm:
     name: str = "llm"
 
     def models(self) -> list[str]:
-        return list(CONFIGS)
+        return [*CONFIGS, *DENOISERS]
 
     def other_models(self) -> list[str]:
         return []
@@ -23,7 +23,7 @@ class Llm:
         return True
 
     def libraries(self, models: Sequence[str]) -> list[str]:
-        kinds = {CONFIGS[model]["model_type"].removesuffix("_text") for model in models}
+        kinds = {CONFIGS[m]["model_type"].removesuffix("_text") for m in models if m in CONFIGS}
         return [
             "transformers.models.auto.modeling_auto",
             *(f"transformers.models.{kind}.modeling_{kind}" for kind in sorted(kinds)),
@@ -31,16 +31,22 @@ class Llm:
         ]
 
     def check(self, request: Request) -> None:
-        from shapelog.collect.suites.llm import build, parallel
+        from shapelog.collect.suites.llm import adapt, build
 
-        parallel.check_sizes(build.load_config(request), request)
+        if request.model in CONFIGS:
+            adapt.check(build.load_config(request), request)
 
     def bf16_obstacle(self, request: Request) -> str | None:
         return None
 
     def build(self, request: Request, device: str) -> ModelStep:
+        from shapelog.collect.suites.builtin import diffusion
         from shapelog.collect.suites.llm import build
 
+        if request.model in DENOISERS:
+            workload = diffusion.build(DENOISERS[request.model], request, device)
+            workload.caveats.add("config")
+            return workload
         return build.build(request, device)
 
     def adjustable_batch_size(self, request: Request) -> int | None:

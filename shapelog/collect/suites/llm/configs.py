@@ -129,3 +129,39 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "quantization_config": {"quant_method": "mxfp4"},
     },
 }
+_FOUR_BITS = {"bits": 4, "group_size": 128}
+CONFIGS["qwen3_8b_awq"] = CONFIGS["qwen3_8b"] | {
+    "quantization_config": {"quant_method": "awq", **_FOUR_BITS}
+}
+CONFIGS["llama3_70b_gptq"] = CONFIGS["llama3_70b"] | {
+    "quantization_config": {"quant_method": "gptq", **_FOUR_BITS}
+}
+CONFIGS["qwen3_vl_8b"] = {
+    "model_type": "qwen3_vl",
+    "tie_word_embeddings": False,
+    "text_config": CONFIGS["qwen3_8b"]
+    | {"model_type": "qwen3_vl_text", "max_position_embeddings": 262144, "rope_theta": 5e6},
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "patch_size": 16,
+        "out_hidden_size": 4096,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
+
+DENOISERS: dict[str, dict[str, Any]] = {
+    "flux1_dev": {
+        "_class_name": "FluxTransformer2DModel",
+        "in_channels": 64,
+        "num_layers": 19,
+        "num_single_layers": 38,
+        "num_attention_heads": 24,
+        "attention_head_dim": 128,
+        "joint_attention_dim": 4096,
+        "pooled_projection_dim": 768,
+        "guidance_embeds": True,
+    },
+}

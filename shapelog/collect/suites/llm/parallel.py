@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.collect.suites.llm import collectives
-from shapelog.collect.suites.llm.adapt import require_transformers_5
 from shapelog.collect.suites.llm.experts import expert_layers, projection_names
+from shapelog.collect.suites.llm.versions import require_transformers_5
 from shapelog.collect.suites.protocol import Request
 
 # Serving engines split these models' heads, though the library's plan does not.

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import cache_utils
 
+from shapelog.collect.suites.llm.cache import fill, is_plain, written_in_place
 from shapelog.collect.suites.protocol import Skip
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# Layers that hold nothing but keys and values.
-_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 def can_skip_logits(network: Any) -> bool:
@@ -26,6 +24,7 @@ class Prefiller:
     prompt: dict[str, Any]
 
     @torch.no_grad()
+    @written_in_place()
     def __call__(self) -> Any:
         inputs = dict(self.prompt)
         if can_skip_logits(self.network):
@@ -42,13 +41,15 @@ class Decoder:
         self.state: dict[str, Any] = {}
 
     @torch.no_grad()
+    @written_in_place()
     def fill_cache(self) -> None:
         self.state = {}  # frees the last step's cache first
         length = self.prompt["input_ids"].size(1)
         if length > 1 and self.prompt.keys() == {"input_ids"}:
             name, cache = self._cache_of_one_token()
-            if _is_plain(cache):
-                _lengthen(cache, length)
+            if is_plain(cache) and all(layer.keys is not None for layer in cache.layers):
+                for layer in cache.layers:
+                    fill(layer, layer.keys, layer.values, length)
                 self.state = {name: cache, "input_ids": self.token}
                 return
         output = Prefiller(self.network, self.prompt)()
@@ -59,6 +60,7 @@ class Decoder:
             self.state["encoder_outputs"] = (output.encoder_last_hidden_state,)
 
     @torch.no_grad()
+    @written_in_place()
     def __call__(self) -> None:
         self.network(**self.state, use_cache=True)
 
@@ -85,21 +87,3 @@ def _cache_of(output: Any) -> tuple[str, Any]:
         if name in output:
             return name, output[name]
     raise Skip("has no decode mode: it returns no cache")
-
-
-def _is_plain(cache: Any) -> bool:
-    return type(cache) is cache_utils.DynamicCache and all(
-        type(layer) in _PLAIN_LAYERS and layer.keys is not None for layer in cache.layers
-    )
-
-
-def _lengthen(cache: Any, length: int) -> None:
-    """From one token to `length`, without the cost of running the model on them.
-
-    The last token is added alone, so that a sliding layer is left as in the midst of generation,
-    and not as a view that keeps the whole prompt's memory.
-    """
-    for layer in cache.layers:
-        key, value = layer.keys, layer.values
-        layer.update(*(held.expand(-1, -1, length - 2, -1) for held in (key, value)))
-        layer.update(key, value)

@@ -1,0 +1,81 @@
+"""Harvests every causal and image-to-text model type of the installed transformers, at small sizes.
+
+    python -m scripts.validate.model_types FOLDER [--mode MODE] [--shard I/N] [TYPE ...]
+
+Each config keeps its own widths, and is cut to a few layers. Exits with 1 below 90%.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from scripts.common import SHAPELOG
+from shapelog._util.shards import take_shard
+
+_LAYERS = 2
+_DEPTHS = (
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "depth",
+    "encoder_layers",
+    "decoder_layers",
+)
+_TARGET = 0.9
+
+
+def _cut(fields: dict) -> dict:
+    """A model with lists of layers' settings keeps its depth, as its other fields refer to them."""
+    fields = {k: _cut(v) if isinstance(v, dict) else v for k, v in fields.items()}
+    depths = {name: fields[name] for name in _DEPTHS if isinstance(fields.get(name), int)}
+    lists = [name for name, value in fields.items() if isinstance(value, list) and value]
+    lists = [name for name in lists if "layer" in name or "index" in name]
+    if any(
+        len(set(map(str, fields[n]))) > 1 or len(fields[n]) not in depths.values() for n in lists
+    ):
+        return fields
+    return fields | dict.fromkeys(depths, _LAYERS) | {n: fields[n][:_LAYERS] for n in lists}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folder", type=Path, help="Keep the configs and logs in this folder.")
+    parser.add_argument("types", nargs="*", help="Try only these model types.")
+    parser.add_argument("--mode", default="prefill", help="Harvest in this mode.")
+    parser.add_argument("--shard", help="Try only this part of the types.")
+    arguments = parser.parse_args()
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classes = classes | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    kinds = take_shard(arguments.types or sorted(classes), arguments.shard)
+    models = []
+    for kind in kinds:
+        with contextlib.suppress(Exception):  # transformers has no default config for a few
+            fields = transformers.AutoConfig.for_model(
+                kind, architectures=[classes[kind]]
+            ).to_dict()
+            (folder := arguments.folder / kind).mkdir(parents=True, exist_ok=True)
+            (folder / "config.json").write_text(json.dumps(_cut(fields)))
+            transformers.AutoConfig.from_pretrained(folder)
+            models.append(kind)
+    print("no usable default config:", *sorted(set(kinds) - set(models)))
+    flags = "--device", "sim:h100", "--mode", arguments.mode, "--seq-len", "32", "--timeout", "90"
+    names = ",".join(f"hf:{kind}" for kind in models)
+    command = [*SHAPELOG, "harvest", "--models", names, *flags, "--logs", "logs", "--json"]
+    done = subprocess.run(command, cwd=arguments.folder, stdout=subprocess.PIPE, check=False)
+    statuses = json.loads(done.stdout)
+    for status in statuses:
+        if status["status"] != "ok" or status["notes"]:
+            print(status["model"], status["status"], status["reason"] or "", *status["notes"])
+    harvested = sum(status["status"] == "ok" for status in statuses)
+    print(f"{harvested} of {len(statuses)} types with a config harvested")
+    return int(harvested < _TARGET * len(statuses))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
