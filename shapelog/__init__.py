@@ -12,6 +12,7 @@ from shapelog.construct_input import construct_input
 if TYPE_CHECKING:
     from shapelog.analysis.diffing import diff
     from shapelog.analysis.estimates import estimate
+    from shapelog.analysis.explaining import explain
     from shapelog.api import load, open_logs
     from shapelog.bench.replay.api import benchmark
     from shapelog.capture.recorder import ShapeLog
@@ -27,6 +28,7 @@ __all__ = [
     "cost_rule",
     "diff",
     "estimate",
+    "explain",
     "input_rule",
     "load",
     "open_logs",
@@ -39,6 +41,7 @@ _LAZY = {
     "cost_rule": "shapelog.core.ops.user_rules",
     "diff": "shapelog.analysis.diffing",
     "estimate": "shapelog.analysis.estimates",
+    "explain": "shapelog.analysis.explaining",
     "input_rule": "shapelog.rebuild.inputs",
     "load": "shapelog.api",
     "open_logs": "shapelog.api",

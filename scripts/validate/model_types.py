@@ -49,6 +49,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="Try only these model types.")
     parser.add_argument("--mode", default="prefill", help="Harvest in this mode.")
     parser.add_argument("--shard", help="Try only this part of the types.")
+    parser.add_argument("--jobs", help="Run this many workers at once.")
     arguments = parser.parse_args()
     classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     classes = classes | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -59,19 +60,23 @@ def main() -> int:
             fields = transformers.AutoConfig.for_model(
                 kind, architectures=[classes[kind]]
             ).to_dict()
+            # Some defaults have a tower that does not fit their own language model.
+            if "out_hidden_size" in (vision := fields.get("vision_config") or {}):
+                vision["out_hidden_size"] = fields["text_config"]["hidden_size"]
             (folder := arguments.folder / kind).mkdir(parents=True, exist_ok=True)
             (folder / "config.json").write_text(json.dumps(_cut(fields)))
             transformers.AutoConfig.from_pretrained(folder)
             models.append(kind)
     print("no usable default config:", *sorted(set(kinds) - set(models)))
     flags = "--device", "sim:h100", "--mode", arguments.mode, "--seq-len", "32", "--timeout", "90"
+    flags += ("--jobs", arguments.jobs) if arguments.jobs else ()
     names = ",".join(f"hf:{kind}" for kind in models)
     command = [*SHAPELOG, "harvest", "--models", names, *flags, "--logs", "logs", "--json"]
     done = subprocess.run(command, cwd=arguments.folder, stdout=subprocess.PIPE, check=False)
     statuses = json.loads(done.stdout)
     for status in statuses:
         if status["status"] != "ok" or status["notes"]:
-            print(status["model"], status["status"], status["reason"] or "", *status["notes"])
+            print(status["model"], status["status"], status["fail_reason"] or "", *status["notes"])
     harvested = sum(status["status"] == "ok" for status in statuses)
     print(f"{harvested} of {len(statuses)} types with a config harvested")
     return int(harvested < _TARGET * len(statuses))

@@ -3,27 +3,25 @@
 import dataclasses
 import functools
 import operator
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shapelog._util.text import plural
+from shapelog.analysis.meanings import without_backend, without_layout
 from shapelog.core.cards import Card, card_named, find_card
 from shapelog.core.caveats import Bearing, Caveat, bearing_on
-from shapelog.core.ops import bare_name, family_record
-from shapelog.core.ops.brief import main_dtype
-from shapelog.core.ops.cost import family_sizes
+from shapelog.core.ops import packet_of
 from shapelog.core.run import OPS_MARK
-from shapelog.core.signature import Signature, Symbol, TensorSpec, Value
-from shapelog.costmodel.calls import Array, allow_tf32
+from shapelog.core.signature import Signature
+from shapelog.costmodel.calls import Array, allow_tf32, codes
 from shapelog.query.calls import greatest_first, masks_of, signature_of
 from shapelog.query.notes import caveat_notes, caveats_by_run, runs_of, unpriced_notes
 from shapelog.query.select import DETAILS, Selected, Selection, select, selection_of
@@ -38,11 +36,15 @@ COLUMNS = (
     *("id", "op", "signature", "mask", "change", "old_count", "new_count", "paired_with"),
     *("estimated_us", "change_us", "card", "tf32", "unpriced"),
 )
-# The parts of an op's name that say which library runs it.
-_BACKEND_WORDS = re.compile(r"cudnn|miopen|mkldnn|native|fused|legit|no_training|no_update|_")
-# The named sizes that only say how a call is laid out, or that backends want in different forms.
-_BACKEND_SIZES = ("trans_a", "trans_b", "kv_heads", "packed")
 _COUNT_DIGITS = 6  # of a count for one step, which is a quotient
+
+
+class StepTotals(NamedTuple):
+    """Of one run's selected calls, as estimated."""
+
+    busy_us: float  # in kernels and collectives
+    wall_us: float
+    peak_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Side:
     failures: int  # the selected runs that left no log
     has_unpriced: bool
     estimated_us: float  # of one step of each run
+    steps: dict[str, StepTotals]  # by run, in the order of their names
     cards: set[str | None]
     suspects: pa.Table  # a row for each signature and setting that may differ
 
@@ -171,8 +174,8 @@ def compare_logs(old_path: Path, new_path: Path, selection: Selection, on: Card 
     pa.default_memory_pool().release_unused()
 
     changes = _changes(old, new)
-    _pair(changes, operator.attrgetter("op"), _without_layout)
-    _pair(changes, operator.attrgetter("family"), _without_backend)
+    _pair(changes, lambda change: packet_of(change.op), without_layout)
+    _pair(changes, operator.attrgetter("family"), without_backend)
     return LogDiff(old, new, sorted(changes, key=_listing_order))
 
 
@@ -234,9 +237,23 @@ def _side(selected: Selected, selection: Selection, card: Card | None, ids: pa.A
         failures=len(failed),
         has_unpriced=bool(is_unpriced.any()),
         estimated_us=float((times.estimated_us * counts).sum()),
+        steps=_step_totals(selected),
         cards=set(times.cards),
         suspects=_suspects(selected, np.flatnonzero(is_suspect & (counts > 0))),
     )
+
+
+def _step_totals(selected: Selected) -> dict[str, StepTotals]:
+    counts, steps = selected.counts_per_step, selected.workload.steps
+    names, owners = codes(selected.rows["run"])
+    peaks = {run["run"]: run["gpu_peak_bytes"] for run in runs_of(selected.rows, "gpu_peak_bytes")}
+    totals = {}
+    for name in sorted(names):
+        places = np.flatnonzero(owners == names.index(name))
+        times_us = selected.times.estimated_us[places] * counts[places]
+        wall_us = max(steps.host_us[places] @ counts[places], steps.device_us(places, times_us))
+        totals[name] = StepTotals(float(times_us.sum()), float(wall_us), peaks[name])
+    return totals
 
 
 def _suspects(selected: Selected, places: Array) -> pa.Table:
@@ -280,7 +297,7 @@ def _changes(old: Side, new: Side) -> list[Change]:
 
 
 def _pair(
-    changes: list[Change], kin: Callable[[Change], str], meaning: Callable[[Change], Hashable]
+    changes: list[Change], kin: Callable[[Change], str], meaning: Callable[[Signature], Hashable]
 ) -> None:
     """Joins removed and added calls of one meaning. Among several, the most called go together.
 
@@ -295,44 +312,12 @@ def _pair(
             continue
         waiting = defaultdict(list)
         for removed in reversed(by_kind["removed"]):
-            waiting[meaning(removed)].append(removed)
+            waiting[meaning(removed.signature)].append(removed)
         waiting.pop(None, None)
         for added in by_kind["added"] if waiting else ():
-            if alike := waiting.get(meaning(added)):
+            if alike := waiting.get(meaning(added.signature)):
                 added.partner = alike.pop()
                 added.partner.partner = added
-
-
-def _without_layout(change: Change) -> Hashable:
-    signature = change.signature
-
-    def plain(value: Value) -> Hashable:
-        if isinstance(value, TensorSpec):
-            return value.shape, value.dtype, value.device
-        if isinstance(value, tuple):
-            return tuple(map(plain, value))
-        if isinstance(value, Symbol) and value.kind == "memory_format":
-            return None
-        return None if isinstance(value, float) and signature.any_floats else value
-
-    return tuple(plain(value) for _, value in signature.inputs)
-
-
-def _without_backend(change: Change) -> Hashable:
-    """None for a call that no other op could have made."""
-    family = change.family
-    if family == "gemm":  # whose ops differ in what they compute, such as a bias
-        return None
-    if family != "norm" and not family_record(change.op).sizes:
-        return None
-    signature = change.signature
-    if sizes := family_sizes(signature):
-        work = tuple(item for item in sizes.items() if item[0] not in _BACKEND_SIZES)
-        return "backward" in signature.op, main_dtype(signature), work
-    if family == "norm" and signature.input_tensors:
-        name = _BACKEND_WORDS.sub("", bare_name(signature.op))
-        return name, main_dtype(signature), signature.input_tensors[0].shape
-    return None
 
 
 def _listing_order(change: Change) -> tuple:

@@ -7,7 +7,6 @@ import numpy as np
 
 from shapelog.core.cards import CARDS, card_named
 from shapelog.core.ops import count_flops
-from shapelog.core.ops.cost import Costs
 from shapelog.core.signature import Signature, TensorSpec
 from shapelog.query.calls import CallStats
 from shapelog.query.regions import workload_of_calls
@@ -42,8 +41,8 @@ def savings(selected: Selected, calls: Sequence[CallStats]) -> list[Saving]:
             products = [call for call in stats.signature.members if count_flops(call)]
             bounds += products
             owners += [place] * len(products)
-    copies = [_copy(stats.bytes or 0) for stats in calls]
-    workload = workload_of_calls([*copies, *bounds], _parse)
+    copies = [copy_of(stats.bytes or 0) for stats in calls]
+    workload = workload_of_calls([*copies, *bounds])
     least_us = {}
     for card in {stats.card for stats in calls}:
         if card is None:
@@ -59,10 +58,7 @@ def savings(selected: Selected, calls: Sequence[CallStats]) -> list[Saving]:
     return found
 
 
-def _copy(moved_bytes: int) -> Signature:
+def copy_of(moved_bytes: int) -> Signature:
+    """A call that does nothing but move this many bytes."""
     tensor = TensorSpec((max(moved_bytes // 8, 1),), "f32", (1,), "cuda")
     return Signature("aten.neg.default", (("self", tensor),), (tensor,))
-
-
-def _parse(op: str, args: str, _: str | None) -> Costs:
-    return Costs(Signature.parse(op, args), {})

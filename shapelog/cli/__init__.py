@@ -27,6 +27,7 @@ _COMMANDS: dict[str, Callable] = {
     "record": harvest.record,
     "show": show.show,
     "estimate": estimate.estimate,
+    "explain": estimate.explain,
     "diff": estimate.diff,
     "replay": replay.replay,
     "verify": verify.verify,

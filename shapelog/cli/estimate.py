@@ -1,4 +1,4 @@
-"""The commands that rest on estimated times: `estimate` and `diff`."""
+"""The commands that rest on estimated times: `estimate`, `explain` and `diff`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -66,6 +66,34 @@ def estimate(
 
 @options.takes_filters
 @starts_quickly
+def explain(
+    filters: dict[str, str | None],
+    on: options.OnCard = None,
+    imports: options.CostRules = None,
+    json: options.Json = False,
+    logs: options.ReadLogs = None,
+) -> None:
+    """Say where one run's time and memory go, and what to change."""
+    from shapelog._util.text import printable
+    from shapelog.analysis.explaining import explain_run
+    from shapelog.core.cards import find_card
+    from shapelog.query.select import Selection
+    from shapelog.report.explanation import explanation_lines
+
+    card = None if on is None else find_card(on)
+    options.import_cost_rules(imports)
+    found = explain_run(options.locate_logs(logs), Selection(**filters), card)
+    if json:
+        print_json(found.records())
+        note(f"the times are {found.basis}")
+    else:
+        emit(explanation_lines(found))
+    for text in found.notes:
+        note(printable(text))
+
+
+@options.takes_filters
+@starts_quickly
 def diff(
     filters: dict[str, str | None],
     old: Annotated[str, Argument(metavar="OLD", help="Start from this log file or folder.")],
@@ -75,6 +103,14 @@ def diff(
     exit_code: Annotated[
         bool, Option("--exit-code", help="Exit with 1 unless the logs are known to be alike.")
     ] = False,
+    fail_slower: Annotated[
+        float | None,
+        Option(min=0, metavar="PERCENT", help="Exit with 1 if NEW's step is this much slower."),
+    ] = None,
+    fail_memory: Annotated[
+        float | None,
+        Option(min=0, metavar="PERCENT", help="Exit with 1 if NEW's peak is this much higher."),
+    ] = None,
     top: options.Rows = None,
     imports: options.CostRules = None,
     json: options.Json = False,
@@ -82,6 +118,7 @@ def diff(
     """List the calls that two logs make differently, by estimated time."""
     from shapelog._util.text import printable
     from shapelog.analysis.diffing import compare_logs
+    from shapelog.analysis.gates import gate_failures
     from shapelog.core.cards import find_card
     from shapelog.query.select import Selection
     from shapelog.report.estimates import diff_lines, diff_summary, diff_table
@@ -98,4 +135,7 @@ def diff(
         print_json(change.record() for change in lines)
     else:
         emit([*(diff_table(lines) if lines else ()), *diff_summary(comparison)])
-    return int(exit_code and not comparison.is_same)
+    tripped = gate_failures(comparison, fail_slower, fail_memory)
+    for text in tripped:
+        note(printable(f"exiting with 1, as {text}"))
+    return int(bool(tripped) or (exit_code and not comparison.is_same))

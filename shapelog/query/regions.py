@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from shapelog._util.spelling import setting
 from shapelog.core.cards import Card
+from shapelog.core.ops.cost import Costs
 from shapelog.core.ops.regions import REGION_FAMILIES, backward_of
 from shapelog.core.run import Entry, Run
 from shapelog.core.signature import Signature
@@ -45,7 +46,11 @@ def in_wanted_phase(
     return regions.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
 
 
-def workload_of_calls(calls: list[Signature], parse: Parser) -> Workload:
+def _parse(op: str, args: str, _: str | None) -> Costs:
+    return Costs(Signature.parse(op, args), {})
+
+
+def workload_of_calls(calls: list[Signature], parse: Parser = _parse) -> Workload:
     """Prices calls that are no rows of a log."""
     return Workload(to_table(_ANY_RUN, (Entry(call, None, 1) for call in calls)), parse)
 

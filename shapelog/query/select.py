@@ -38,12 +38,7 @@ from shapelog.store.schema import SCHEMA
 
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run", "phase"]  # read of every row
-_PROVENANCE = (
-    "versions",
-    "source_digest",
-    "origins",
-    "memory",
-)  # read only where they are asked for
+_PROVENANCE = "versions", "source_digest", "origins", "memory"  # read only where asked for
 # The columns that neither estimates nor `call_stats` use.
 DETAILS = (*_PROVENANCE, "signature", "module", "kernels", "precision")
 RUN_FILTERS = ("model", "mode", "suite", "gpu", "run")  # the columns that pick runs by name
@@ -205,6 +200,18 @@ def select(
     return Selected(path, sieve.rows, notes, None, frozenset(training_runs), run_names, is_whole)
 
 
+def select_patterns(
+    path: Path, selection: Selection, without: Collection[str] = _PROVENANCE
+) -> Selected | None:
+    """The fused patterns that pass the filters, in both their passes. None if none does."""
+    wanted = replace(selection, ops="fused", phase=selection.phase or "forward,backward")
+    try:
+        patterns = select(path, wanted, without=without)
+    except ShapeLogError:  # the log has none, or a filter names what only calls have
+        return None
+    return patterns if len(patterns.rows) else None
+
+
 def _check_row_count(path: Path) -> None:
     """From the footers of a folder's files. Each file is also checked by itself as it is opened."""
     files, count = files_of(path), 0
@@ -223,8 +230,11 @@ def _read_named_ops(
 ) -> tuple[_Sieve, pa.Table, list[str]]:
     """The rows that OPS names, the `_INDEX_COLUMNS` of all rows, and notes."""
     others = [read_rows(beside, _INDEX_COLUMNS)] if beside else []
+    runs = None if beside else _wanted_runs(path, selection)
     if selection.ops == "all":
-        rows = read_rows(path, columns)
+        rows = read_rows(path, columns, runs=runs)
+        if runs is not None:
+            return _Sieve(rows), read_rows(path, _INDEX_COLUMNS), []
         return _Sieve(rows), pa.concat_tables([rows.select(_INDEX_COLUMNS), *others]), []
     index = pa.concat_tables([read_rows(path, _INDEX_COLUMNS), *others])
     regions = SCHEMA.empty_table()
@@ -234,13 +244,25 @@ def _read_named_ops(
         found = (rows.select(_INDEX_COLUMNS) for rows in (regions, beside_regions))
         index = pa.concat_tables([index, *found])
     ops, ids, notes = _resolve_ops(path, selection.ops, index)
-    rows = read_rows(path, columns, ops | set(ids.values()))
+    rows = read_rows(path, columns, ops | set(ids.values()), runs=runs)
     if ids:
         rows = rows.filter(_are_named(rows, ops, ids))
     if regions.num_rows:
         regions, left_out = in_wanted_phase(path, regions, ops, list(ids), selection.phase)
         rows, notes = pa.concat_tables([rows, regions.select(columns)]), [*notes, *left_out]
     return _Sieve(rows), index, notes
+
+
+def _wanted_runs(path: Path, selection: Selection) -> list[str] | None:
+    """Those of the models or runs that are named, so that no other's rows need be held."""
+    if selection.models is None and selection.run is None:
+        return None
+    runs = read_rows(path, ["model", "run"]).group_by(["model", "run"]).aggregate([])
+    for column, names in wanted_names(
+        selection, {c: _distinct(runs[c]) for c in runs.column_names}
+    ).items():
+        runs = runs.filter(is_in(runs[column], names))
+    return runs["run"].to_pylist()
 
 
 def _are_named(rows: pa.Table, ops: Iterable[str], ids: Iterable[str]) -> pa.ChunkedArray:

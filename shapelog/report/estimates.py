@@ -1,5 +1,6 @@
 """What `shapelog estimate` and `shapelog diff` print."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -107,7 +108,7 @@ def _diff_cells(change: Change) -> list[str]:
     if change.partner:
         old = change.partner.signature
         old_count = change.partner.old_count
-        if old.op != signature.op:
+        if packet_of(old.op) != packet_of(signature.op):
             kind, op = "backend", f"{short_op(old.op)} -> {op}"
         elif old.mask != signature.mask:
             kind, was = "mask", f"{old.mask or 'unknown'} -> {signature.mask or 'unknown'}"
@@ -147,7 +148,36 @@ def diff_summary(comparison: LogDiff) -> list[str]:
         return ["no logged call differs, but a run ended early, so its later calls may"]
     kinds = Counter("replaced" if change.partner else change.kind for change in lines)
     counted = ", ".join(f"{n:,} {kind.replace('count', 'recounted')}" for kind, n in kinds.items())
-    return wrap(f"{plural(len(lines), 'change')}: {counted}; {_total(comparison)}")
+    summary = wrap(f"{plural(len(lines), 'change')}: {counted}; {_total(comparison)}")
+    return [*wrap(_fused(lines)), *summary, *wrap(_wall_and_peak(comparison))]
+
+
+def _fused(lines: Sequence[Change]) -> str:
+    """What the kernels of Inductor that NEW has took the place of."""
+    kernels = [change for change in lines if change.family == "inductor" and not change.old_count]
+    gone = [change for change in lines if not change.partner and change.change_us < 0]
+    if not kernels or not gone:
+        return ""
+    ops = {op for change in kernels for op in change.signature.arguments.get("ops", ())}
+    calls = _count(sum(change.old_count - change.new_count for change in gone))
+    return (
+        f"fused: {calls} calls ({duration(-sum(change.change_us for change in gone))}) became "
+        f"{_count(sum(change.new_count for change in kernels))} of Inductor's kernels "
+        f"({duration(sum(change.change_us for change in kernels))}), of {', '.join(sorted(ops))}"
+    )
+
+
+def _wall_and_peak(comparison: LogDiff) -> str:
+    """Of one run on each side, where they tell more than the busy time does."""
+    if comparison.why_no_total or not comparison.old.runs == comparison.new.runs == 1:
+        return ""
+    (old,), (new,) = comparison.old.steps.values(), comparison.new.steps.values()
+    parts = []
+    if not all(math.isclose(step.wall_us, step.busy_us) for step in (old, new)):
+        parts.append(f"estimated wall time: {duration(old.wall_us)} -> {duration(new.wall_us)}")
+    if old.peak_bytes and new.peak_bytes:
+        parts.append(f"peak memory: {_gib(old.peak_bytes)} -> {_gib(new.peak_bytes)} GiB")
+    return "; ".join(parts)
 
 
 def _total(comparison: LogDiff) -> str:

@@ -150,6 +150,8 @@ def signature_table(ranking: Ranking, shown: int, selected: Selected, by: str) -
         legend.append("F/B: FLOPs per byte")
     if "time" in headers:
         legend.append("time: of one call, with ~ if estimated")
+        if "estimate" in headers:
+            legend.append("estimate: what the card should take for it")
         if any(row["time"].endswith("+?") for row in cells):
             legend.append(_UNPRICED)
         legend.append(f"share: {_meaning_of_shares(selected)}")
@@ -228,11 +230,13 @@ def _cost_cells(
     if by != "time":
         flops_per_byte = intensity(stats)
         return {"cum": cumulative, "F/B": flops_per_byte and quantity(round(flops_per_byte, 1))}
+    beside = None
     if stats.is_timed_by_measurement:
         time = duration(stats.measured_us)
+        beside = None if is_unpriced else f"~{duration(stats.estimated_us)}"
     else:
         time = f"~{duration(stats.estimated_us)}" + "+?" * is_unpriced
-    return {"time": time, "share": percent(stats.time_share), "cum": cumulative}
+    return {"time": time, "estimate": beside, "share": percent(stats.time_share), "cum": cumulative}
 
 
 def signature_details(stats: CallStats, selected: Selected) -> list[str]:

@@ -76,8 +76,12 @@ def read_file(
     columns: Sequence[str] = SCHEMA.names,
     ops: Collection[str] | None = None,
     kind: RowKind = RowKind.CALLS,
+    runs: Collection[str] | None = None,
 ) -> pa.Table:
-    """The file's rows in their order. Columns that it lacks, or holds outdated, are worked out."""
+    """The file's rows in their order. Columns that it lacks, or holds outdated, are worked out.
+
+    `runs` spares the reading of other runs' rows, where the file names its runs.
+    """
     with open_log(path) as (file, header):
         usable = own_columns(file.schema_arrow, header)
         if not has_current_costs(header):
@@ -89,7 +93,7 @@ def read_file(
             needed.add("run")
         stored = [name for name in usable if name in needed]
         parts = [pa.schema(map(SCHEMA.field, {*stored, "region_count"})).empty_table()]
-        parts += _table_rows(file, stored, ops, kind)
+        parts += _table_rows(file, stored, ops, kind, runs if "run" in stored else None)
         if RowKind.REGIONS in kind and header.get("format") == 2:
             parts += _footer_patterns(file, stored, ops)
         rows = pa.concat_tables(parts, promote_options="default")
@@ -122,7 +126,11 @@ def _peaks_in(statuses: Path) -> tuple[pa.Array, pa.Array]:
 
 
 def _table_rows(
-    file: pq.ParquetFile, columns: list[str], ops: Collection[str] | None, kind: RowKind
+    file: pq.ParquetFile,
+    columns: list[str],
+    ops: Collection[str] | None,
+    kind: RowKind,
+    runs: Collection[str] | None = None,
 ) -> Iterator[pa.Table]:
     def wanted(stored: pa.Table) -> pa.Table:
         rows = conform(
@@ -132,12 +140,15 @@ def _table_rows(
             is_call = rows["region_count"].is_null()
             is_wanted = is_call if kind == RowKind.CALLS else pc.invert(is_call)
             rows = rows if pc.all(is_wanted).as_py() else rows.filter(is_wanted)
+        rows = rows if runs is None else rows.filter(is_in(rows["run"], runs))
         return rows if ops is None else rows.filter(is_in(rows["op"], ops))
 
     if kind == RowKind.REGIONS and "region_count" not in columns:
         return
-    keys = [name for name in ("op", "region_count") if name in columns]
-    is_selective = ops is not None or kind == RowKind.REGIONS
+    keys = [
+        name for name in ("op", "region_count", *["run"] * (runs is not None)) if name in columns
+    ]
+    is_selective = ops is not None or runs is not None or kind == RowKind.REGIONS
     for group in range(file.num_row_groups):
         if not is_selective or wanted(file.read_row_group(group, keys)).num_rows:
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):

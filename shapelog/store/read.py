@@ -26,8 +26,9 @@ def read_rows(
     columns: Sequence[str] = SCHEMA.names,
     ops: Collection[str] | None = None,
     kind: RowKind = RowKind.CALLS,
+    runs: Collection[str] | None = None,
 ) -> pa.Table:
-    """The rows of a log file or folder; with `ops`, only those of these overloads.
+    """The rows of a log file or folder; with `ops` or `runs`, only those of these.
 
     A run of which the folder also holds a copy is read once.
     """
@@ -40,7 +41,7 @@ def read_rows(
             copied[repeat.path].append(repeat.run)
     parts = []
     for file in files:
-        rows = read_file(file, [*columns, "run"] if file in copied else columns, ops, kind)
+        rows = read_file(file, [*columns, "run"] if file in copied else columns, ops, kind, runs)
         if file in copied:
             rows = rows.filter(~pc.field("run").isin(copied[file]))
         parts.append(rows.select(columns))

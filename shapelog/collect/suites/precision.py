@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 _CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CAST_METHODS = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float32: "float"}
 _MAX_DEPTH = 6
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.optim.Optimizer)
 
@@ -37,9 +38,11 @@ def cast(root: Any, dtype: torch.dtype) -> None:
             for tensor in (*value.parameters(), *value.buffers()):
                 done[id(tensor)] = tensor, tensor
             # Not `to`, which would turn complex buffers real.
-            return {torch.bfloat16: value.bfloat16, torch.float16: value.half}.get(
-                dtype, value.float
-            )()
+            getattr(value, _CAST_METHODS[dtype])()
+            for name, parameter in value.named_parameters():
+                if not _kept_in_fp32(value).isdisjoint(name.split(".")):
+                    parameter.data = parameter.data.float()
+            return value
         if depth > _MAX_DEPTH or isinstance(value, _OPAQUE):
             return value
         if type(value) is tuple:
@@ -56,6 +59,11 @@ def cast(root: Any, dtype: torch.dtype) -> None:
         return value
 
     convert(root, 0)
+
+
+def _kept_in_fp32(module: torch.nn.Module) -> set[str]:
+    """The parts that transformers loads in fp32, whatever dtype is asked for."""
+    return set(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
 
 
 def _cast_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -125,7 +125,8 @@ def _inputs(network: Any, batch: int, seq_len: int | None, training: bool) -> di
     if seq_len is not None:
         inputs["input_ids"] = tokens(seq_len)
     predicts_tokens = type(network).__name__.endswith(_LANGUAGE_HEADS)
-    if "pixel_values" in accepted and not images.takes_images(network):
+    wants_image = main == "pixel_values" or ("pixel_values" in accepted and not predicts_tokens)
+    if wants_image and not images.takes_images(network):
         vision = getattr(config, "vision_config", config)
         size = getattr(vision, "image_size", 224)
         sides = (size, size) if isinstance(size, int) else tuple(size)

@@ -24,7 +24,8 @@ Inputs = dict[str, Any]
 def takes_images(network: Any) -> bool:
     """Whether it writes text about images."""
     accepted = inspect.signature(network.forward).parameters
-    return network.can_generate() and {"pixel_values", "input_ids"} <= accepted.keys()
+    has_tower = getattr(network.config, "vision_config", True) is not None
+    return has_tower and network.can_generate() and {"pixel_values", "input_ids"} <= accepted.keys()
 
 
 def needs_only_tokens(network: Any) -> bool:
