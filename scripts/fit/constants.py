@@ -33,6 +33,8 @@ GEMM = {
     "last_wave": 0.5,  # the share of a last wave's idle SMs that is really lost
     "split_us": 2,  # to add up the parts when k is split among SMs
     "overlap": 3,  # how sharp the roofline's corner is
+    "throttling": 1.1,  # how many times as slow the longest calls are
+    "throttle_us": 500,  # the length of a call that has half of that
 }
 _ATTENTION = {name: GEMM[name] for name in ("compute", "memory", "cached_cost", "overlap")}
 _ATTENTION |= {
@@ -157,6 +159,7 @@ def fit_steps(
         cards[key]["gemm"]["compute"] = cards[key]["prefill"]["compute"] = 0.9  # no power limit
         for group in ("gemm", "gemm_fp8"):
             cards[key][group]["memory"] = GEMM["memory"]  # no error correction
+            cards[key][group]["throttling"] = 1
         cards[key]["gemm"]["write_cost"] = GEMM["write_cost"]
         slots += [(cards[key][group], n) for group, names in _GEFORCE_OWN.items() for n in names]
     # The kernels that `kernels.py` fits keep their constants meanwhile.

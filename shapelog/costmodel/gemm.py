@@ -127,4 +127,5 @@ def _time_us(work: Work, card: Card, fit: dict[str, float]) -> Array:
         compute = waves * step_us * (work.k / splits + fit["prologue_steps"])
         reduction = fit["split_us"] * (splits > 1)
         best = np.minimum(best, slower_of(compute.min(axis=0), memory, fit["overlap"]) + reduction)
-    return fit["latency_us"] + best
+    # A card that computes for long runs into its power limit.
+    return fit["latency_us"] + best * fit["throttling"] ** (best / (best + fit["throttle_us"]))

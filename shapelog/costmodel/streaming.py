@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapelog.core.cards import Card
+from shapelog.core.ops.copies import FSDP_COPIES
 from shapelog.core.ops.members import OpSet
 from shapelog.costmodel.calls import Array, Calls, Tensors, allow_tf32
 from shapelog.costmodel.hardware import (
@@ -97,7 +98,7 @@ def describe(calls: Calls) -> Work:
         "fused_pointwise": fused,
         "transposing": elementwise & transposing,
         "strided": elementwise & strided,
-        "vectorized": elementwise | calls.in_family("triton"),
+        "vectorized": elementwise | calls.in_family("triton") | calls.are(FSDP_COPIES),
         "strided_concatenation": calls.are(_CONCATENATIONS) & ~all_contiguous,
         "concatenation": calls.are(_CONCATENATIONS),
         "batch_norm": calls.are(_BATCH_NORMS),

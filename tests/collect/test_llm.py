@@ -11,13 +11,13 @@ from helpers import hf_model, only, recorded, shapelog_json, tiny_bert
 
 from shapelog._util.errors import ShapeLogError
 from shapelog.collect.suites import Request, find_suite
-from shapelog.collect.suites.llm import adapt, attention, build, experts, steps
+from shapelog.collect.suites.llm import attention, build, experts, steps, versions
 from shapelog.core.ops import named_sizes
 from shapelog.core.run import Run
 from shapelog.query.matching import match_models
 from shapelog.store.status import RunStatus, merged_status_file, write_statuses
 
-pytestmark = pytest.mark.skipif(not adapt.has_transformers_5(), reason="needs transformers 5")
+pytestmark = pytest.mark.skipif(not versions.has_transformers_5(), reason="needs transformers 5")
 
 
 def simulated(test):
@@ -170,9 +170,9 @@ def test_a_window_and_a_replicated_kv_head_are_stated(small, mode, q_len, kv_len
 
 
 @simulated
-def test_latent_attention_has_narrower_values(small):
+def test_decoding_attends_to_the_latent_itself(small):
     rows = small[1].query("model == 'hf:latent' and mode == 'decode' and family == 'sdpa'")
-    assert counts(rows, "heads", "q_len", "head_dim", "head_dim_v") == {(2, 1, 192, 128): 2}
+    assert counts(rows, "heads", "kv_heads", "q_len", "head_dim") == {(2, 1, 1, 512 + 64): 2}
 
 
 @simulated
@@ -197,10 +197,10 @@ def test_what_differs_from_a_serving_engine_is_said(small):
     runs = small[0].query("mode == 'decode'").set_index("model")
     assert runs.caveats.to_dict() == {
         "hf:windowed": ["group"],
-        "hf:sinks": ["group", "partly-fp8", "routing", "unfused-attention"],
-        "hf:latent": ["group", "latent-cache", "quantization", "routing"],
+        "hf:sinks": ["group", "routing"],
+        "hf:latent": ["group", "quantization", "routing"],
     }
-    assert "128x128" in runs.notes["hf:latent"][0]
+    assert "was not followed" in runs.notes["hf:latent"][0]
 
 
 @pytest.mark.parametrize(
@@ -214,24 +214,18 @@ def test_what_differs_from_a_serving_engine_is_said(small):
         ("deepseek_v3", 671),
         ("gemma3_27b", 27.0),
         ("gpt_oss_20b", 20.9),
+        ("qwen3_vl_8b", 8.77),
     ],
 )
 def test_each_config_gives_the_models_size(model, billions):
     config = build.load_config(Request(model=model, mode="prefill"))
-    network = build.without_weights(config, torch.bfloat16, "meta")
+    network = build.blank_network(config, torch.bfloat16, "meta")
     assert network.num_parameters() / 1e9 == pytest.approx(billions, rel=0.003)
 
 
 def small_network(name):
     config = transformers.AutoConfig.for_model(**SMALL_MODELS[name])
     return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def test_a_window_that_flash_attention_cannot_take_keeps_its_mask():
-    network, ids = small_network("windowed"), torch.randint(1001, (2, 40))
-    expected = network(ids).logits
-    attention.use_window_kernel(network)
-    torch.testing.assert_close(network(ids).logits, expected)
 
 
 def test_the_window_of_a_mask_is_a_named_size():
@@ -245,20 +239,20 @@ def test_the_window_of_a_mask_is_a_named_size():
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_a_cache_made_directly_gives_the_calls_of_real_generation(name, kind):
     network, ids = small_network(name), torch.randint(1001, (2, 40))
-    experts.use_grouped_products(network, tokens=2)
+    experts.use_grouped_products(network)
+    attention.use_fused_kernels(network, "decode")
     decoder = kind(network, {"input_ids": ids})
     decoder.fill_cache()
     direct = recorded(decoder)
 
-    earlier = steps.Prefiller(network, {"input_ids": ids[:, :-1]})()
+    earlier = steps.Prefiller(network, {"input_ids": ids})()
     [name] = decoder.state.keys() - {"input_ids"}
     decoder.state[name] = earlier[name]
-    decoder()  # the 40th token
     assert recorded(decoder) == direct
 
 
 def test_routing_is_uneven_and_repeats_no_expert_for_a_token():
-    chosen = experts.draw_routing(4096, 8, 128, torch.device("cpu")).numpy()
+    chosen = experts.draw_routing(4096, 8, 128)
     assert all(len(set(row)) == 8 for row in chosen)
     load = np.bincount(chosen.ravel(), minlength=128)
     assert 2 < load.max() / load.mean() < 4 and 0 < load.min() / load.mean() < 0.5

@@ -5,6 +5,7 @@ import functools
 from shapelog.core.ops.attention import SDPA
 from shapelog.core.ops.collective import COLLECTIVE
 from shapelog.core.ops.conv import CONV
+from shapelog.core.ops.copies import COPY
 from shapelog.core.ops.embedding import EMBEDDING
 from shapelog.core.ops.family import Family
 from shapelog.core.ops.foreach import FOREACH
@@ -19,15 +20,12 @@ from shapelog.core.ops.triton import TRITON
 
 # Logs are stamped with this, and those with a lower stamp are derived again when read. Raise it
 # with any change to an op's family, sizes, FLOPs or bytes.
-RULES_VERSION = 3
+RULES_VERSION = 4
 
 _VIEWS = """alias as_strided detach diagonal expand lift_fresh permute select slice split
     split_with_sizes squeeze t transpose unbind unfold unsqueeze view view_as_complex view_as_real
     _unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes _conj _neg_view _indices
     _values indices values crow_indices col_indices ccol_indices row_indices reshape narrow chunk"""
-_COPIES = """copy _to_copy clone cat stack repeat flip roll *_pad_nd *_pad?d* tril triu im2col
-    col2im pixel_*shuffle *_copy _local_scalar_dense unfold_backward
-    diagonal_backward _cudnn_rnn_flatten_weight"""
 _RANDOM = """rand* bernoulli uniform normal exponential multinomial poisson native_dropout*
     _fused_dropout cauchy geometric log_normal"""
 _FACTORIES = "empty* zeros* ones* full* new_* arange linspace logspace eye scalar_tensor fill zero"
@@ -61,7 +59,7 @@ _IN_ORDER = (
     LOSS,
     Family("view", OpSet(_VIEWS)),
     INDEX,
-    Family("copy", OpSet(_COPIES)),
+    COPY,
     Family("random", OpSet(_RANDOM)),
     Family("factory", OpSet(_FACTORIES)),
     Family("pointwise", OpSet(_POINTWISE)),

@@ -40,8 +40,8 @@ BOUND_BY_MEMORY = OpSet(
     dist fmax fmin frexp ldexp heaviside hypot i0 isin linalg_cross linalg__powsum logaddexp*
     logit_backward nextafter normal_functional range renorm rot90 rrelu_with_noise* signbit sinc
     special_entr special_erfcx special_i0e special_i1* special_*ndtr* special_xlog1py xlogy trace
-    tri?_indices *segment_reduce* fsdp::copy fsdp::chunk_cat fsdp::split_with_sizes_copy
-    fsdp::all_gather_copy_in inductor::accumulate_grad triton::triton_poi_* triton::triton_red_*
+    tri?_indices *segment_reduce* fsdp::copy
+    inductor::accumulate_grad triton::triton_poi_* triton::triton_red_*
     triton::triton_per_* triton::triton_for_* inductor::triton_poi_* inductor::triton_red_*
     inductor::triton_per_* inductor::triton_for_* inductor::triton_spl_* inductor::cpp_*"""
 )

@@ -53,7 +53,7 @@ class Decoder:
                 self.state = {name: cache, "input_ids": self.token}
                 return
         output = Prefiller(self.network, self.prompt)()
-        name, cache = _cache_of(output)
+        name, cache = cache_of(output)
         self.state = {name: cache, "input_ids": self.token}
         if "decoder_input_ids" in self.prompt:
             self.state["decoder_input_ids"] = self.state.pop("input_ids")
@@ -65,7 +65,7 @@ class Decoder:
         self.network(**self.state, use_cache=True)
 
     def _cache_of_one_token(self) -> tuple[str, Any]:
-        return _cache_of(self.network(input_ids=self.token, use_cache=True))
+        return cache_of(self.network(input_ids=self.token, use_cache=True))
 
 
 class UniformDecoder(Decoder):
@@ -82,7 +82,7 @@ class UniformDecoder(Decoder):
         return name, cache
 
 
-def _cache_of(output: Any) -> tuple[str, Any]:
+def cache_of(output: Any) -> tuple[str, Any]:
     for name in _CACHE_NAMES:
         if name in output:
             return name, output[name]
