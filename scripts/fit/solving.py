@@ -13,7 +13,9 @@ from shapelog.costmodel.constants import FILE
 CACHE = Path(tempfile.gettempdir(), "shapelog-gpu-times")
 
 # What is physically possible. Cards boost somewhat past the clock that their datasheet assumes.
-_LEAST = dict.fromkeys(("overlap", "throttling", "traffic", "misaligned_compute", "misaligned_memory"), 1)
+_LEAST = dict.fromkeys(
+    ("overlap", "throttling", "traffic", "misaligned_compute", "misaligned_memory"), 1
+)
 _MOST = {"compute": 1.1, "pointwise_compute": 1.1, "memory": 1, "last_wave": 1, "unpacked": 1}
 
 _TYPICAL_ERROR = 0.07  # beyond this, an error counts less and less

@@ -18,7 +18,7 @@ PLANTED = {
     "scores": ("y = (q @ q.mT * 0.125).softmax(-1) @ q", "y = attend(q, q, q)", "attention"),
     "fallback": ("with sdpa_kernel(SDPBackend.MATH): y = attend(q, q, q, is_causal=True)", "y = attend(q, q, q, is_causal=True)", "attention"),
     "mask": ("y = attend(q, q, q, causal)", "y = attend(q, q, q, is_causal=True)", "attention"),
-    "norm": ("y = scale * (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)", "y = F.rms_norm(x, (1024,), scale, 1e-6)", "fusion"),
+    "norm": ("h = x.float(); y = scale * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)", "y = F.rms_norm(x, (1024,), scale, 1e-6)", "fusion"),
     "gelu": ("y = 0.5 * x * (1 + torch.tanh(0.79788 * (x + 0.044715 * x**3)))", "y = F.gelu(x, approximate='tanh')", "fusion"),
     "layout": ("y = x.t().contiguous().t() * 2", "y = x * 2", "copy"),
     "cast": ("y = x.float().bfloat16() * 2", "y = x * 2", "copy"),

@@ -50,6 +50,18 @@ def infer(op: Any, arguments: dict[str, Any], device: str) -> Any:
         return rule(op, with_defaults(op, given)) if rule else internals.call(op, given)
 
 
+class FollowingRules(internals.Mode):
+    """For code that makes several calls on `meta`, each of which is to answer as a GPU would."""
+
+    def __torch_dispatch__(
+        self, op: Any, types: tuple, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if ("cuda", op) not in _RULES:
+            return op(*args, **kwargs or {})
+        names = (parameter.name for parameter in internals.parameters(op))
+        return infer(op, dict(zip(names, args, strict=False), **kwargs or {}), "cuda")
+
+
 @shape_rule(aten.convolution_backward.default)
 def _convolution_backward(op: Any, args: dict[str, Any]) -> tuple:
     bias = args["weight"].new_empty(args["grad_output"].size(1))
@@ -118,3 +130,17 @@ def _encoder_layer(op: Any, args: dict[str, Any]) -> Tensor:
 )
 def _fake_quantize(op: Any, args: dict[str, Any]) -> tuple:
     return torch.empty_like(args["self"]), torch.empty_like(args["self"], dtype=torch.bool)
+
+
+@shape_rule(aten._weight_int4pack_mm.default)
+def _int4_mm(op: Any, args: dict[str, Any]) -> Tensor:
+    return args["self"].new_empty(args["self"].size(0), 8 * args["mat2"].size(0))
+
+
+@shape_rule(aten._scaled_mm.default)
+def _scaled_mm(op: Any, args: dict[str, Any]) -> Tensor:
+    """The meta kernel does not know every layout of a scale for each block of 128 by 128."""
+    (m, k), n = args["self"].shape, args["mat2"].size(1)
+    if (args["scale_a"].shape, args["scale_b"].shape) == ((m, k // 128), (k // 128, -(-n // 128))):
+        return args["self"].new_empty(m, n, dtype=args["out_dtype"])
+    return internals.call(op, args)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from shapelog._torch.modes import dispatch_modes
 from shapelog._util.atomic import prepare_file
 from shapelog._util.globs import split_list
 from shapelog.capture.compiled.watch import COMPILER
@@ -59,7 +60,8 @@ class ShapeLog(Recorder):
         wanted = None
         if self._op_names is not None:
             wanted = op_matcher(self._op_names) if self._op_names else lambda _: False
-        peek = readable if values and not is_simulated_process() else None
+        simulators = (mode.peek for mode in dispatch_modes() if hasattr(mode, "peek"))
+        peek = next(simulators, None if is_simulated_process() else readable) if values else None
         classes = [regions] if isinstance(regions, type | str) else regions
         names = split_list(",".join(getattr(kind, "__name__", str(kind)) for kind in classes))
         super().__init__(wanted, peek, fused, names, origins)

@@ -57,6 +57,7 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
             built = True
             with precision.applied(workload.roots, method, recording.device):
                 if request.compile:
+                    workload.prepare = torch.compiler.set_stance("force_eager")(workload.prepare)
                     compile_models(workload.prepare, workload.step)
                 if request.compile or not workload.is_warm:
                     workload.prepare()

@@ -13,6 +13,7 @@ from shapelog._torch.error_wordings import (
 from shapelog._torch.internals import PythonOp
 from shapelog._util.errors import first_line
 from shapelog.capture.infer import depends_on_values, infer
+from shapelog.capture.infer.meta import FollowingRules
 from shapelog.capture.infer.values import reads_values
 from shapelog.capture.recorder.describe import describe_outputs
 from shapelog.core.ops import family_of
@@ -97,7 +98,8 @@ def _inferred(signature: Signature) -> tuple[Value, ...]:
     if isinstance(call.op, TritonOp):
         raise CannotRebuild("a Triton kernel is verified only by running it, which needs cuda")
     if isinstance(call.op, PythonOp) or family_of(signature.op) == "view" or call.op.is_view:
-        return describe_outputs(call.run())
+        with FollowingRules():
+            return describe_outputs(call.run())
     return describe_outputs(infer(call.op, call.arguments, signature.device))
 
 

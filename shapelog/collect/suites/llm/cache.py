@@ -65,23 +65,22 @@ def fill(layer: Any, key: Tensor, value: Tensor, length: int) -> None:
     _update(layer, *(held.expand(-1, -1, length, -1) for held in (key, value)))
 
 
-class _EveryLayer:
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
+class _LayersOwn(DynamicCache):
+    own: Any
 
-    def __getitem__(self, index: int) -> Any:
-        return self.layer
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        return self.own.update(*args[:2])  # the key and the value, without the layer's number
 
 
 def hide_layer_numbers(layers: Sequence[nn.Module]) -> None:
-    """Shows each layer only its own cache, or the compiler would make new code for each number."""
+    """Gives each layer its own part of the cache, or the compiler would make new code for each number."""
 
     def narrowed(value: Any, layer: nn.Module) -> Any:
         if not is_plain(value) or len(value.layers) != len(layers):
             return value
-        own = copy.copy(value)
-        own.layers = _EveryLayer(value.layers[layers.index(layer)])
-        return own
+        cache = copy.copy(value)
+        cache.__class__, cache.own = _LayersOwn, value.layers[layers.index(layer)]
+        return cache
 
     def narrow(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
         return args, {name: narrowed(value, layer) for name, value in kwargs.items()}
