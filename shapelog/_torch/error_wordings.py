@@ -22,6 +22,7 @@ _DEVICE_LIMIT = re.compile(
     r"not implemented for|not supported on CPU|mixed dtype|expected scalar type|Could not run"
     # CUDA's flash, cuDNN and efficient attention, given a dtype that they lack.
     r"|only support fp16 and bf16|only supports float16 and bfloat16|no kernel found to launch"
+    r"|Invalid scaling configuration"  # the CPU's fp8 product, given a scale for each block
 )
 _NO_KERNEL = re.compile(r"not implemented for '|Could not run '")
 _CARD_LACKS = re.compile(

@@ -175,7 +175,7 @@ class _Estimator:
             mfu=steps.useful_flops(places, counts) / peak_flops if has_rates else None,
             by_family=_greatest_first(self._families, family_us),
             unpriced=list(_greatest_first(self._ops, op_us)),
-            fits=None if is_partial else _fits(run, card),
+            fits=None if is_partial else run_fits(run, card),
             launches=launches,
             launch_bound=None if is_partial else host_us > device_us,
             caveats=caveats,
@@ -208,7 +208,7 @@ def _greatest_first(names: list[str], times_us: Array) -> dict[str, float]:
     return {names[place]: float(times_us[place]) for place in order if times_us[place]}
 
 
-def _fits(run: dict[str, Any], card: Card) -> bool | None:
+def run_fits(run: dict[str, Any], card: Card) -> bool | None:
     """A whole run that a real card held needs no allowance to fit on that card."""
     fits = memory.fits(card, run["gpu_peak_bytes"], run["gpu_reserved_bytes"])
     was_held = run["execution"] == "real" and card == card_named(run["gpu"])

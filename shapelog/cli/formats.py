@@ -85,7 +85,7 @@ def export(
     from shapelog.query.select import DETAILS
 
     inputs = options.import_cost_rules(imports)
-    selected = read(ops, without=DETAILS)
+    selected = read(ops, without={*DETAILS} - ({"signature"} if format == "csv" else set()))
     calls = selected.call_stats()
     if cover is not None:
         covering, notes = most_important(calls, ops, None, cover)

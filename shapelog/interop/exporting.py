@@ -5,7 +5,8 @@ A format's module has `convert(stats)`, which gives one item or raises `NotExpre
 once, and are made as they are needed, since a large log's would not fit in memory together.
 
 A format that fills a folder has `files(number, stats, item)` in place of `write`, which gives each
-file's contents by its path. The folder also gets a manifest.
+file's contents by its path. The folder also gets a manifest. One that can express every call may
+have only `write_all(path, calls)`, which takes the whole `CallTable`.
 """
 
 import importlib
@@ -40,6 +41,10 @@ def export(
     if not is_folder:
         prepare_output(path, inputs)
     left_out: Counter[str] = Counter()
+    if hasattr(module, "write_all") and calls:
+        with atomic(path) as draft:
+            module.write_all(draft, calls)
+        return left_out
 
     def converted() -> Iterator[tuple[CallStats, object]]:
         for stats in calls:

@@ -132,7 +132,14 @@ class CallTable(Sequence[CallStats]):
         keys = id_codes * masks + mask_codes
         members = np.argsort(keys, kind="stable")
         bounds = np.flatnonzero(np.diff(keys[members], prepend=-1, append=ids * masks))
-        calls = cls(path, rows.select(_COLUMNS), times, members, bounds[:-1], bounds[1:])
+        calls = cls(
+            path,
+            rows.select([*_COLUMNS, *{"signature"} & {*rows.column_names}]),
+            times,
+            members,
+            bounds[:-1],
+            bounds[1:],
+        )
         return calls.take(greatest_first(calls.counts))
 
     def take(self, chosen: Array | slice) -> "CallTable":
@@ -164,8 +171,17 @@ class CallTable(Sequence[CallStats]):
     def cost(self, column: str) -> Array:
         """The `flops` or `bytes` of one call of each, or 0 where they are unknown."""
         costs = self.rows[column].fill_null(0).to_numpy()
+        return costs[self.costed_rows].astype(float)
+
+    @property
+    def costed_rows(self) -> Array:
+        """For each signature, the place of a row that holds its own rule's costs, if any does."""
         has_rule = pc.greater(pc.binary_length(self.rows["user_costs"]), 0).fill_null(False)
-        return costs[self._rows(preferring=has_rule.to_numpy())].astype(float)
+        return self._rows(preferring=has_rule.to_numpy())
+
+    def rows_and_owners(self) -> tuple[Array, Array]:
+        """The places of these signatures' rows, and which signature each belongs to."""
+        return self._places()[0], np.repeat(np.arange(len(self)), self.ends - self.starts)
 
     def any_row(self, holds: pa.ChunkedArray | Array) -> Array:
         """Whether each signature has a row for which this holds."""

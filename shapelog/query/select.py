@@ -32,9 +32,10 @@ from shapelog.query.where import meet_conditions, row_sizes
 from shapelog.store.columns import is_in, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
 from shapelog.store.log_file import open_log
-from shapelog.store.places import STATUS_FOLDER
+from shapelog.store.places import STATUS_FOLDER, reference_folder
 from shapelog.store.read import copy_notes, files_of, read_regions, read_rows
 from shapelog.store.schema import SCHEMA
+from shapelog.store.status import read_statuses
 
 _ID = re.compile(r"[0-9a-f]{8,16}")  # an id, or enough of its start
 _INDEX_COLUMNS = ["id", "op", "model", "mode", "suite", "gpu", "run", "phase"]  # read of every row
@@ -275,11 +276,22 @@ def wanted_names(selection: Selection, known: Mapping[str, Sequence[str]]) -> di
     for column, values in known.items():
         wanted = getattr(selection, "models" if column == "model" else column)
         if wanted is not None and column == "model":
-            names[column] = match_models(split_list(wanted), values)
+            names[column] = _match_models(split_list(wanted), values)
         elif wanted is not None:  # a run's name can hold commas, in its list of ops
             patterns = [wanted] if column == "run" else split_list(wanted)
             names[column] = match_names(column, patterns, values)
     return names
+
+
+def _match_models(patterns: list[str], known: Sequence[str]) -> list[str]:
+    try:
+        return match_models(patterns, known)
+    except ShapeLogError as error:
+        bundled = {status.model for status in read_statuses(reference_folder())} - set(known)
+        if found := next((name for name in patterns if name in bundled), None):
+            remedy = f"{setting('logs', 'reference')} reads the bundled ones, which have it"
+            raise ShapeLogError(f"unknown model {found!r} in these logs; {remedy}") from error
+        raise
 
 
 def _distinct(column: pa.ChunkedArray) -> list[str]:

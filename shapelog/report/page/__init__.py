@@ -18,6 +18,7 @@ from shapelog.bench.replay.files import Saved
 from shapelog.core.caveats import Bearing, Caveat, bearing_on
 from shapelog.query.select import Selected
 from shapelog.report.page.calls import pack_calls
+from shapelog.report.page.explanations import pack_explanations
 from shapelog.report.page.regions import pack_patterns
 from shapelog.report.page.results import pack_results
 from shapelog.report.page.runs import pack_runs
@@ -25,7 +26,7 @@ from shapelog.store.status import RunStatus
 
 _FOLDER = Path(__file__).parent
 # They are joined into one module, so each comes after those that it needs as it loads.
-_SCRIPTS = "text data address table plot shapes workload patterns results runs main"
+_SCRIPTS = "text data address table plot shapes workload patterns results runs explanation main"
 
 
 def write_page(
@@ -49,6 +50,7 @@ def write_page(
         "runs": runs,
         "calls": calls,
         "patterns": fused,
+        "explanations": pack_explanations(selected, patterns),
         "results": pack_results(saved) if saved else None,
         "caveats": {caveat: caveat.sentence for caveat in Caveat},
         "lossyCaveats": bearing_on(Caveat, Bearing.LACKS_CALLS),

@@ -43,7 +43,7 @@ def pack_calls(
     rows = selected.rows
     counts = rows["count"].to_numpy()
     runs = pc.index_in(rows["run"], pa.array(run_names, pa.string())).to_numpy()
-    total_us = counts * _each_us(selected)
+    total_us = selected.counts_per_step * _each_us(selected)
     masks = masks_of(selected.path, rows)
     signatures, first_rows = _numbered(rows["id"], masks)
 
@@ -64,9 +64,9 @@ def pack_calls(
     # Neighbours that are alike compress far better.
     order = pc.sort_indices(described, [("op", "ascending"), ("signature", "ascending")]).to_numpy()
 
-    amounts = {"calls": counts, "us": total_us}
+    amounts = {"calls": counts, "stepCalls": selected.counts_per_step, "us": total_us}
     if fused_us is not None:
-        amounts["fusedUs"] = counts * fused_us
+        amounts["fusedUs"] = selected.counts_per_step * fused_us
     context = {
         "signature": np.argsort(order)[places],
         "run": runs,

@@ -33,7 +33,9 @@ def weight_dtype(request: Request) -> torch.dtype:
 
 def _quantization_settings(config: Any) -> dict[str, Any] | None:
     settings = getattr(config, "quantization_config", None)
-    settings = settings or getattr(config.get_text_config(), "quantization_config", None)
+    settings = settings or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
     return settings and {"expert_dtype": getattr(config, "expert_dtype", None), **settings}
 
 

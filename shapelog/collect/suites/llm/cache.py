@@ -73,7 +73,7 @@ class _LayersOwn(DynamicCache):
 
 
 def hide_layer_numbers(layers: Sequence[nn.Module]) -> None:
-    """Gives each layer its own part of the cache, or the compiler would make new code for each number."""
+    """Gives each layer its part of the cache, or each number would be compiled apart."""
 
     def narrowed(value: Any, layer: nn.Module) -> Any:
         if not is_plain(value) or len(value.layers) != len(layers):

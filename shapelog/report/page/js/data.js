@@ -1,6 +1,6 @@
 // The packed rows, and their sums under the filters.
 
-const FILTERS = ["model", "suite", "mode", "phase", "family", "dtype"];
+const FILTERS = ["model", "run", "suite", "mode", "phase", "family", "dtype"];
 
 async function unpack(text) {
   const letters = atob(text);
@@ -19,7 +19,7 @@ function decodedColumns(columns) {
 const passes = (wanted, value) => !wanted || wanted === (value ?? "none");
 
 function runPasses(run, filters) {
-  return passes(filters.model, run.model) && passes(filters.suite, run.suite) && passes(filters.mode, run.mode);
+  return ["model", "run", "suite", "mode"].every((name) => passes(filters[name], run[name]));
 }
 
 /**
@@ -65,10 +65,12 @@ class Log {
       if (!passes(filters.family, signature.family) || !passes(filters.dtype, signature.dtype)) continue;
       const kept = signature.rows.filter((row) => isWanted[rows.run[row]] && passes(filters.phase, rows.phase[row]));
       if (!kept.length) continue;
-      const shape = {signature, rows: kept, calls: 0, us: 0, share: 0, isEstimated: false};
+      const shape = {signature, rows: kept, calls: 0, stepCalls: 0, us: 0, share: 0, isEstimated: false};
       for (const row of kept) {
         const totals = runs[rows.run[row]];
         shape.calls += rows.calls[row];
+        shape.stepCalls += rows.stepCalls[row];
+        shape.isOnOneCard = (shape.isOnOneCard ?? true) && totals.run.gpu === this.runOf(kept[0]).gpu;
         shape.us += rows.us[row];
         shape.isEstimated ||= rows.basis[row] !== "measured";
         totals.hasRows = true;
@@ -99,6 +101,11 @@ class Log {
     return {shapes, listed: shapes.filter((shape) => shape.signature.id), runs: logged, modelUs, bases};
   }
 
+  /** For a search, which should find a row by any of them. */
+  allModels(shape) {
+    return distinct(shape.rows.map((row) => this.runOf(row).model)).join(" ");
+  }
+
   /** `hf_Bert +2`: the model that calls it most, and how many others do. */
   modelsText(shape) {
     if (shape.rows.length === 1) return this.runOf(shape.rows[0]).model;
@@ -119,3 +126,8 @@ function meaningOf(caveat) {
 const replayCommand = (id, ...flags) => shellCommand(["shapelog", "replay", id, ...flags]);
 
 const log = new Log(data.calls);
+const STEP_US = data.runs.map(() => 0);
+log.rows.run.forEach((run, row) => (STEP_US[run] += log.rows.us[row]));
+
+/** Times on different cards are never added together. */
+const ifOnOneCard = (shape, us) => (shape.isOnOneCard && Number.isFinite(us) ? us : null);

@@ -6,6 +6,7 @@ function filterChoices(name) {
   const logs = [log, patternLog].filter(Boolean);
   if (name === "phase") return logs.flatMap(({rows}) => distinct(rows.phase));
   if (name === "model") return [...MODELS, ...allResults.flatMap(({models}) => models)];
+  if (name === "run") return [];  // which follow the other filters
   if (name === "suite" || name === "mode") return data.runs.map((run) => run[name] ?? "none");
   return [...logs.flatMap(({signatures}) => signatures), ...allResults].map((each) => each[name]);
 }
@@ -15,7 +16,8 @@ function setUpFilters() {
     const select = filterForm.elements[name];
     const choices = distinct(filterChoices(name)).sort(ALPHABET.compare);
     select.append(new Option("all", ""), ...choices.map((choice) => new Option(choice, choice)));
-    select.onchange = () => address.change({[name]: select.value});
+    const outdated = ["model", "suite", "mode"].includes(name) ? {run: ""} : {};
+    select.onchange = () => address.change({...outdated, frame: "", [name]: select.value});
   }
   byId("clear").onclick = () => {
     address.change(Object.fromEntries(Object.keys(address.read()).map((key) => [key, ""])));
@@ -24,6 +26,9 @@ function setUpFilters() {
 }
 
 function showFilters(state) {
+  const runs = data.runs.filter((run) => run.status === "ok" && runPasses(run, {...state, run: ""}));
+  const options = runs.map((run) => new Option(runName(run), run.run)).sort((a, b) => ALPHABET.compare(a.text, b.text));
+  filterForm.elements.run.replaceChildren(new Option("all", ""), ...options);
   for (const name of FILTERS) {
     const select = filterForm.elements[name];
     const value = state[name] ?? "";
@@ -61,6 +66,7 @@ function render() {
   showShapeTable(state, drawn.selection);
   showPatternTable(state, drawn.patterns);
   showRuns(state, drawn.selection);
+  showExplanation(state);
   showContents();
 }
 

@@ -15,15 +15,22 @@ const estimated = (us) => `~${duration(us)}`;
 const patternName = ({signature}) => signature.op.replace(/^fused\./, "");
 const patternKind = (pattern) => `${patternName(pattern)}, ${pattern.phase}`;
 
+/** The time of one whole step of each run that has any of these patterns. */
+function stepsUs(patterns) {
+  const runs = distinct(patterns.flatMap(({rows}) => rows.map((row) => patternLog.rows.run[row])));
+  return sum(runs, (run) => STEP_US[run]) || 1;
+}
+
 const PATTERN_COLUMNS = [
   column("id", ({signature}) => signature.id, {format: shortId}),
   column("pattern", patternName),
   column("phase", (pattern) => pattern.phase),
   column("inputs", ({signature}) => signature.inputs, {kind: "prose"}),
   numberColumn("calls", (pattern) => pattern.calls),
-  numberColumn("eager call", (pattern) => pattern.us / (pattern.calls || 1), estimated),
-  numberColumn("fused call", (pattern) => pattern.fusedUs / (pattern.calls || 1), estimated),
-  numberColumn("total saving", (pattern) => pattern.savedUs, estimated),
+  numberColumn("eager call", (pattern) => ifOnOneCard(pattern, pattern.us / pattern.stepCalls), estimated),
+  numberColumn("fused call", (pattern) => ifOnOneCard(pattern, pattern.fusedUs / pattern.stepCalls), estimated),
+  numberColumn("total saving", (pattern) => ifOnOneCard(pattern, pattern.savedUs), estimated),
+  numberColumn("of the step", (pattern) => pattern.savedUs / stepsUs([pattern]), percent),
   column("models", (pattern) => patternLog.modelsText(pattern), {kind: "name"}),
 ];
 
@@ -62,7 +69,8 @@ function drawSavings(patterns) {
   const xaxis = {title: {text: "estimated time"}, tickvals, ticktext: tickvals.map((us) => (us ? duration(us) : "0"))};
   const parts = [bars(marks(saved), "could be saved", COLOURS[0]), bars(marks(fused), "would remain", GREY)];
   const names = kinds.map((kind) => kind.replace(", forward", "").replace(", backward", " bwd"));
-  savingsChart.draw(parts, barLayout(names, kinds.map((kind) => estimated(saved.get(kind))), xaxis));
+  const share = (kind) => percent(saved.get(kind) / stepsUs(patterns.filter((pattern) => patternKind(pattern) === kind)));
+  savingsChart.draw(parts, barLayout(names, kinds.map(share), xaxis));
 }
 
 function showPatternChart(patterns) {
@@ -77,7 +85,7 @@ function showPatternTable(state, patterns) {
   const rows = patterns.filter((pattern) => {
     const {id} = pattern.signature;
     if (!id || !passes(kind, patternKind(pattern))) return false;
-    return !state["patterns.search"] || matches(id, searched.map((each) => cellText(each, pattern)).join(" "));
+    return !state["patterns.search"] || matches(id, [...searched.map((each) => cellText(each, pattern)), patternLog.allModels(pattern)].join(" "));
   });
   const extras = [kind && patternTable.chip(kind, {"patterns.kind": ""})];
   patternTable.show(state, PATTERN_COLUMNS, rows, {rankedBy: "total saving", extras});

@@ -7,6 +7,7 @@ const FAMILY_COLOURS = new Map([
   ["gemm", "#2a6fbb"], ["conv", "#e08a1e"], ["sdpa", "#8657b8"], ["pointwise", "#56b4e9"],
   ["copy", "#c2558f"], ["norm", "#d4b400"], ["reduction", "#8c6d4f"], ["softmax", "#34405a"],
   ["foreach", "#f2b5a0"], ["index", "#c7b3e6"], ["rnn", "#a63a2b"], ["triton", "#12808f"],
+  ["inductor", "#5fb3bd"], ["collective", "#d4695a"],
 ]);
 const MARGIN = {l: 8, r: 16, t: 8, b: 8};
 const PLOT_HEIGHT = 350;

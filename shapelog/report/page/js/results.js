@@ -38,7 +38,7 @@ function implName(position) {
   return isRepeated ? `${impl} (${position + 1})` : impl;
 }
 
-const needsLogs = (filters) => Boolean(filters.suite || filters.mode || filters.phase);
+const needsLogs = (filters) => Boolean(filters.run || filters.suite || filters.mode || filters.phase);
 
 /** A result's calls under the filters, or null. A results file counts them only by model. */
 function selectedCalls(result, filters) {
@@ -205,8 +205,7 @@ function resultDetails(result) {
   return [
     ["logs", !result.logged && "This page's logs lack the shape, so add --logs with those that were replayed."],
     ["signature", preformatted(`${opName(result.op)} ${result.signature}`)],
-    ["speed-up", result.speedup && `${ratio(result.speedup)}, with a confidence interval of ${interval(result)}. `
-      + "It is the median ratio of samples that were taken side by side, so it can differ from the ratio of the two times."],
+    ["speed-up", result.speedup && `${ratio(result.speedup)}, with a confidence interval of ${interval(result)}.`],
     ["rate", words.join(", ")],
     ["models", result.models.join(", ")],
     ["it printed", preformatted(result.output)],
@@ -232,7 +231,7 @@ function showResultTable(state, results) {
   const rows = results.filter((result) => {
     if (!isNews(result) || !passes(impl, String(result.position))) return false;
     if (!passes(outcome, result.outcome) || !passes(id, result.id)) return false;
-    return !state["results.search"] || matches(result.id, searched.map((each) => cellText(each, result)).join(" "));
+    return !state["results.search"] || matches(result.id, [...searched.map((each) => cellText(each, result)), ...result.models].join(" "));
   });
   resultTable.show(state, RESULT_COLUMNS, rows, {
     extras: [

@@ -3,6 +3,8 @@
 const GAP_KINDS = ["failed", "has gaps", "skipped"];
 const GAP_TONES = {"failed": "bad", "has gaps": "slow"};
 
+const FITS = new Map([[true, "fits"], [false, "does not fit"]]);
+
 const MODEL_COLUMNS = [
   column("model", ({run}) => run.model, {kind: "name"}),
   column("suite", ({run}) => run.suite),
@@ -23,9 +25,11 @@ const RUN_COLUMNS = [
   ...SIZE_COLUMNS,
   column("precision", ({run}) => run.precision),
   column("execution", ({run}) => run.execution),
-  column("device", ({run}) => run.gpu ?? run.device),
+  column("device", ({run}) => run.card ?? run.gpu ?? run.device),
   numberColumn("calls", (totals) => totals.calls),
   numberColumn("time", (totals) => totals.us, shapeTime),
+  numberColumn("peak GiB", ({run}) => run.gpu_peak_bytes, (bytes) => (bytes / 2 ** 30).toFixed(1)),
+  column("memory", ({run}) => FITS.get(run.fits), {tone: ({run}) => (run.fits === false ? "bad" : "")}),
   column("caveats", (totals) => totals.caveats.join(", "), {kind: "name"}),
 ];
 const FALLBACK_COLUMNS = [
@@ -35,9 +39,15 @@ const FALLBACK_COLUMNS = [
   column("why", ({run}) => run.notes.join("; ") || "The log does not say.", {kind: "prose"}),
 ];
 
+function openRun({run}) {
+  address.change({run, frame: ""});
+  goTo(byId("one-run").querySelector("h2"));
+}
+
 function runDetails({run, caveats = []}) {
   return [
     ["run", preformatted(run.run)],
+    ["see", run.status === "ok" && button("Show only this run", () => openRun(run), "link")],
     ["notes", run.notes.join("\n")],
     ...caveats.map((name) => [name, meaningOf(name)]),
     ["it printed", preformatted(run.output)],
@@ -45,7 +55,7 @@ function runDetails({run, caveats = []}) {
 }
 
 const gapTable = new Table("gap-table", {key: "gaps", noun: "run", pageSize: 8, details: runDetails});
-const runTable = new Table("run-table", {key: "runs", noun: "run", pageSize: 10, details: runDetails});
+const runTable = new Table("run-table", {key: "runs", noun: "run", pageSize: 10, details: runDetails, example: "does not fit, or routing"});
 const fallbackTable = new Table("fallback-table", {key: "fallbacks", noun: "run", pageSize: 5});
 
 /** A run that failed or was skipped may have no calls, so only the filters on runs can judge it. */
@@ -88,10 +98,13 @@ function showRuns(state, selection) {
   const runs = selection.runs.toSorted((a, b) => b.us - a.us);
   const gaps = selectGaps(state, runs);
   // A run that asked for fp32 keeps the model's own precision, which is no fallback.
-  const fallbacks = runs.filter(({run}) => run.dtype && run.dtype !== "fp32" && run.precision && run.dtype !== run.precision);
+  const fallbacks = runs.filter(({run}) => run.dtype && run.dtype !== "fp32" && /^(amp|bf16|fp(16|32|64))$/.test(run.precision) && run.dtype !== run.precision);
   const filled = (columns, rows) => columns.filter((each) => rows.some((row) => cellText(each, row)));
   gapTable.show(state, filled(GAP_COLUMNS, gaps), gaps);
-  runTable.show(state, filled(RUN_COLUMNS, runs), runs, {rankedBy: "time"});
+  const matches = matcher(runTable.words(state));
+  const searched = RUN_COLUMNS.filter((each) => each.kind !== "number");
+  const found = runs.filter((totals) => matches("", searched.map((each) => cellText(each, totals)).join(" ")));
+  runTable.show(state, filled(RUN_COLUMNS, runs), found, {rankedBy: "time"});
   fallbackTable.show(state, filled(FALLBACK_COLUMNS, fallbacks), fallbacks);
   for (const [id, rows] of Object.entries({gaps, logged: runs, fallbacks})) byId(id).hidden = !rows.length;
   byId("runs").hidden = !gaps.length && !runs.length;

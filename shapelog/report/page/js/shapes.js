@@ -70,9 +70,9 @@ function sizeColumns(shapes) {
   }
   const columns = Object.keys(namedSizes(shapes[0].signature)).map((name) => {
     const size = ({signature}) => namedSizes(signature)[name];
-    return WORD_COLUMNS.includes(name) ? column(name, size) : numberColumn(name, size, String);
+    return WORD_COLUMNS.includes(name) ? column(name, size, {kind: "words"}) : numberColumn(name, size, String);
   });
-  columns.push(column("mask", ({signature}) => signature.mask));
+  columns.push(column("mask", ({signature}) => signature.mask, {kind: "words"}));
   return columns.filter((each) => shapes.some((shape) => cellText(each, shape)));
 }
 
@@ -83,12 +83,12 @@ function shapeColumns(shapes) {
   return [
     column("id", ({signature}) => signature.id, {format: shortId}),
     column("op", ({signature}) => signature.op, {kind: "name"}),
-    column("family", ({signature}) => signature.family),
+    ...(distinct(shapes.map(({signature}) => signature.family)).length > 1 ? [column("family", ({signature}) => signature.family)] : []),
     ...sizeColumns(shapes),
     column("dtype", ({signature}) => signature.dtype),
     numberColumn("calls", (shape) => shape.calls),
-    numberColumn("per call", (shape) => (shape.calls ? shape.us / shape.calls : null), shapeTime),
-    numberColumn("total", (shape) => shape.us, shapeTime),
+    numberColumn("per call", (shape) => ifOnOneCard(shape, shape.us / shape.stepCalls), shapeTime),
+    numberColumn("total", (shape) => ifOnOneCard(shape, shape.us), shapeTime),
     numberColumn("share", (shape) => shape.share, percent),
     column("models", (shape) => log.modelsText(shape), {kind: "name"}),
   ];
@@ -96,7 +96,8 @@ function shapeColumns(shapes) {
 
 function runName(run) {
   const sizes = [["batch", run.batch_size], ["length", run.seq_len], ["TP", run.tp]].filter(([, size]) => size);
-  return [run.model, run.mode, ...sizes.map((pair) => pair.join(" ")), run.precision].filter(Boolean).join(", ");
+  const variant = run.run.split("/").filter((part) => /^(compiled|eager|unquantized)/.test(part));
+  return [run.model, run.mode, ...sizes.map((pair) => pair.join(" ")), run.precision, ...variant, run.card].filter(Boolean).join(", ");
 }
 
 function shapeDetails(source, {signature, rows}) {
@@ -156,7 +157,7 @@ function showShapeTable(state, selection) {
     const matches = matcher(words);
     shapes = shapes.filter((shape) => {
       const {id, op, family, dtype} = shape.signature;
-      return matches(id, `${op} ${family} ${sizesText(shape.signature)} ${dtype} ${log.modelsText(shape)}`);
+      return matches(id, `${op} ${family} ${sizesText(shape.signature)} ${dtype} ${log.allModels(shape)}`);
     });
   }
   shapeTable.show(state, shapeColumns(shapes), shapes, {rankedBy: "share", extras});
@@ -325,7 +326,19 @@ function drawCoverage(state, shapes) {
   });
 }
 
+/** Those with a softmax and batched GEMMs, but no fused call, as attention that is written out has. */
+function showUnfused({shapes, runs}) {
+  const batched = shapes.filter(({signature}) => /bmm/.test(signature.op)).flatMap(({rows}) => rows);
+  const withBatches = new Set(batched.map((row) => log.runOf(row)));
+  const unfused = runs.filter(({run, families}) => withBatches.has(run) && families.has("softmax") && !families.has("sdpa"));
+  const models = distinct(unfused.map(({run}) => run.model));
+  const named = models.slice(0, MOST_NAMED).join(", ") + (models.length > MOST_NAMED ? ` and ${models.length - MOST_NAMED} more` : "");
+  byId("unfused").hidden = !models.length;
+  byId("unfused").textContent = `Any attention in ${named} runs as bmm and softmax, so it is not in the charts of attention.`;
+}
+
 function showShapeCharts(state, selection) {
+  showUnfused(selection);
   for (const each of SIZE_CHARTS) drawSizes(each, selection.listed);
   byId("size-hint").hidden = SIZE_CHARTS.every(({chart}) => chart.figure.hidden);
   drawCoverage(state, selection.shapes);

@@ -23,10 +23,17 @@ function sortedRows(rows, {value}, descending) {
 
 const wordsOf = (search = "") => search.toLowerCase().split(/\s+/).filter(Boolean);
 
-/** Tests a row's id and text for every word. `768` is not found in `7680`, nor in an id. */
+const FAMILIES = new Set(log.signatures.map(({family}) => family));
+
+/**
+ * Tests a row's id and text for every word. `768` is not found in `7680`, nor in an id. Neither is
+ * `heads=8` in `kv_heads=8`, nor a family such as `gemm` in a longer word.
+ */
 function matcher(words) {
   const tests = words.map((word) => {
-    const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    let literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    if (word.includes("=")) literal = `(?<!\\w)${literal}`;
+    if (FAMILIES.has(word)) literal = `(?<![a-z])${literal}(?![a-z])`;
     const pattern = new RegExp(literal.replace(/^(?=\d)/, "(?<!\\d)").replace(/(?<=\d)$/, "(?!\\d)"), "i");
     return (id, text) => pattern.test(text) || (word.length >= 6 && id.startsWith(word));
   });

@@ -51,10 +51,10 @@ function drawModels(state, {runs, modelUs}) {
     const families = new Map();
     for (const each of own) each.families.forEach((us, family) => addTo(families, family, us));
     for (const [family, us] of largestFirst(families).filter(([, us]) => us)) {
-      const lines = [model, `${family}: ${shapeTime(us, estimate)}, ${percent(us / modelTotal)} of its time`];
+      const lines = [model, `${family}: ${own.length > 1 ? "" : `${shapeTime(us, estimate)}, `}${percent(us / modelTotal)} of its time`];
       marks.get(colouredFamily(family)).push({x: us / modelTotal, y, lines, open: () => openShapes({model, family})});
     }
-    return shapeTime(modelTotal, estimate);
+    return own.length > 1 ? plural(own.length, "run") : shapeTime(modelTotal, estimate);
   });
   const used = [...marks].filter(([, own]) => own.length);
   const parts = used.map(([name, own]) => bars(own, name, FAMILY_COLOURS.get(name) ?? GREY));
