@@ -156,8 +156,8 @@ def harvest(
     source = find_suite(suite, torchbench, detectron2)
     if "all" in split_list(models) and source.name == "builtin" and suite == "auto":
         note(
-            f"`all` means the {len(source.models())} built-in models here; for all of torchbench's, "
-            "name a checkout of github.com/pytorch/benchmark with --torchbench"
+            f"`all` means the {len(source.models())} built-in models here; for all of "
+            "torchbench's, name a checkout of github.com/pytorch/benchmark with --torchbench"
         )
     planned = plan_jobs(source, models, mode, dtype, batch_size, seq_len, tp, **wishes)
     planned = take_shard(planned, shard)
