@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# The seconds that each part of `gpu_parts.py` may take on a GPU. Together they are 460.
+# The seconds that each part of `gpu_parts.py` may take on a GPU. Together they are 570.
 LIMITS = {
     "timers": 40,
     "replay": 60,
@@ -28,6 +28,7 @@ LIMITS = {
     "spread": 70,
     "verify": 45,
     "simulator": 70,
+    "compiled": 110,
     "tests": 105,
 }
 CPU_LIMIT = 900

@@ -9,6 +9,7 @@ import typer
 from helpers import ROOT
 
 import shapelog
+from scripts.reference import commands as command_list
 from shapelog.cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -62,9 +63,7 @@ def test_commands_that_are_only_shown_have_real_flags(line):
 @pytest.mark.process
 @pytest.mark.parametrize("page", pages_with("^```(sh|console|python)$"), ids=lambda page: page.name)
 def test_examples(page, cli):
-    Path("logs").mkdir()
-    Path("logs/reference").symlink_to(ROOT / "logs/reference")
-    Path("examples").symlink_to(ROOT / "examples")
+    assert cli("examples").status == 0
     for language, block, pasted in EXAMPLE.findall(page.read_text()):
         if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
             Path(file[1]).write_text(block)
@@ -90,6 +89,10 @@ def test_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_list_of_commands_is_current():
+    assert command_list.PAGE.read_text() == command_list.page()
 
 
 def test_the_api_page_has_every_public_name():

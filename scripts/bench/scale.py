@@ -22,6 +22,7 @@ from shapelog.interop import EXPORTERS
 ROUNDS = 9
 COPIES = 10
 TRACE_BYTES = 10**9
+_ONE_RUN = "--models llama3_8b --mode train --tp 1 --seq-len 4096"
 
 
 def on_the_bundle(words: str) -> Iterator[Figure]:
@@ -87,7 +88,11 @@ def trace(inputs: Inputs) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         used = usage_of(*SHAPELOG, "import", inputs.trace(), "--logs", folder)
     yield Figure("import of a 1 GB trace, seconds", used.seconds)
-    yield Figure("import of a 1 GB trace, GiB", used.gib, most=2)
+    yield Figure("import of a 1 GB trace, GiB", used.gib, most=1.5)
+    parsing = usage_of(
+        sys.executable, "-c", f"import json; json.load(open({str(inputs.trace())!r}))"
+    )
+    yield Figure("import of a 1 GB trace / json.load", used.seconds / parsing.seconds, most=3)
 
 
 def main() -> int:
@@ -96,6 +101,7 @@ def main() -> int:
         measurements = {
             "top5": functools.partial(on_the_bundle, "show all --top 5"),
             "estimate": functools.partial(on_the_bundle, "estimate"),
+            "explain": functools.partial(on_the_bundle, f"explain {_ONE_RUN}"),
             "show": functools.partial(show, inputs, "show all --top 5"),
             "show-json": functools.partial(show, inputs, "show all --json"),
             "diff": functools.partial(diff, inputs),

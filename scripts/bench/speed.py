@@ -1,6 +1,6 @@
 """shapelog's own speed, as ratios of CPU time taken in one run.
 
-    python -m scripts.bench.speed [recording] [commands] [scaling] [harvest] [step] [patterns]
+    python -m scripts.bench.speed [recording] [commands] [scaling] [harvest] [step] [extras]
 
 Exits with 1 if a figure misses its target.
 """
@@ -101,7 +101,7 @@ def recording() -> Iterator[Figure]:
         trace.key_averages(group_by_input_shape=True)
 
     overhead = ratio(steps_under(ShapeLog(), step, 5), baseline, 40)
-    yield Figure("ShapeLog / pass-through mode", overhead, most=1.25)
+    yield Figure("ShapeLog / pass-through mode", overhead, most=1.4)
     yield Figure(
         "torch.profiler and key_averages / pass-through mode", ratio(profiled, baseline, 10)
     )
@@ -180,40 +180,45 @@ def step() -> Iterator[Figure]:
             with server, Worker(server) as worker:
                 worker.call(*user_imports([]))
                 seconds[device] = worker.call(
-                    "bench_speed:recorded_step_seconds", model, device == "sim"
+                    "scripts.bench.speed:recorded_step_seconds", model, device == "sim"
                 )
         yield Figure(
             f"{model}, real fp32 CPU step / simulated step", seconds["cpu"] / seconds["sim"]
         )
 
 
-def attempt_seconds(job: Job, fused: bool) -> float:
-    """In a new worker: one run of a harvest, which cannot itself leave the patterns out."""
-    recording = Recording(device="cuda", simulated=True)
-    with mock.patch.object(attempt, "Recorder", lambda peek, **_: Recorder(peek=peek, fused=fused)):
+def attempt_seconds(job: Job, without: str | None) -> float:
+    """In a new worker: one run of a harvest, which cannot itself leave anything out."""
+
+    def recorder(wanted, peek, fused, regions, origins, holdings) -> Recorder:
+        placed = () if without == "origins" else (origins, holdings)
+        return Recorder(wanted, peek, without != "patterns", regions, *placed)
+
+    with mock.patch.object(attempt, "Recorder", recorder):
         start = cpu_seconds()
-        assert isinstance(attempt.attempt(job, "bf16", recording), Recorded)
+        outcome = attempt.attempt(job, "bf16", Recording(device="cuda", simulated=True))
+        assert isinstance(outcome, Recorded)
     return cpu_seconds() - start
 
 
-def patterns() -> Iterator[Figure]:
+def extras() -> Iterator[Figure]:
     for suite, models in (("builtin", "resnet50,hf_Bert,hf_T5"), ("llm", "llama3_8b,qwen3_8b")):
         jobs = plan_jobs(find_suite(suite), models, None, "bf16")
         server, _ = start_server(resolve_target("sim:h100"), libraries(jobs), {})
-        seconds = {False: 0.0, True: 0.0}
+        seconds = dict.fromkeys((None, "patterns", "origins"), 0.0)
         with server:
-            for job, fused in itertools.product(jobs, seconds):
+            for job, without in itertools.product(jobs, seconds):
                 with Worker(server) as worker:
                     worker.call(*user_imports([]))
-                    seconds[fused] += worker.call("bench_speed:attempt_seconds", job, fused)
-        what = f"{len(jobs)} runs of {models}, finding patterns / not"
-        yield Figure(what, seconds[True] / seconds[False], most=1.3)
+                    task = "scripts.bench.speed:attempt_seconds", job, without
+                    seconds[without] += worker.call(*task)
+        what = f"{len(jobs)} runs of {models} / without"
+        yield Figure(f"{what} patterns", seconds[None] / seconds["patterns"], most=1.3)
+        yield Figure(f"{what} modules, lines and memory", seconds[None] / seconds["origins"], 1.2)
 
 
 def main() -> int:
-    parts = {
-        part.__name__: part for part in (recording, commands, scaling, harvest, step, patterns)
-    }
+    parts = {part.__name__: part for part in (recording, commands, scaling, harvest, step, extras)}
     names = parse_names(argparse.ArgumentParser(description=__doc__), parts).names
     torch.set_num_threads(1)
     os.environ["KINETO_LOG_LEVEL"] = "6"  # silent

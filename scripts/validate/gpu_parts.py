@@ -72,6 +72,14 @@ def simulator(device: str, findings: Findings) -> None:
     return findings.judge(done.returncode == 0, "the output compares real and simulated harvests")
 
 
+def compiled(device: str, findings: Findings) -> None:
+    if device == "cpu" or runtime.obstacle():
+        return findings.skip("it needs a GPU, and the simulator beside it")
+    flags = "--models", "hf_DistilBert", "--flags=--compile --mode eval"
+    done = subprocess.run([sys.executable, ROOT / "scripts/validate/real_and_simulated.py", *flags])
+    return findings.judge(done.returncode == 0, "the output compares real and simulated kernels")
+
+
 def spread_of(calls: list[CallStats], count: int, largest: int) -> str:
     """The ids of `count` GPU calls of up to `largest` bytes, evenly spaced by their size."""
     signatures = [call.signature for call in calls if call.signature.device == "cuda"]
@@ -203,7 +211,8 @@ def timers(device: str, findings: Findings) -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (tests, simulator, verify, replay, spread, timers, hazards)
+        part.__name__: part
+        for part in (tests, simulator, compiled, verify, replay, spread, timers, hazards)
     }
     name, device_name, file = sys.argv[1:]
     parts[name](device_name, Findings(Path(file)))

@@ -2,8 +2,8 @@
 
     python -m scripts.validate.real_and_simulated [--models resnet50,hf_Bert] [--card a100]
 
-Exits with 1 if a run fails, if their convolutions, matrix products or attention calls differ, or
-if their peak memory differs by more than a tenth.
+Exits with 1 if a run fails, if their convolutions, products, attention calls or Inductor's kernels
+differ, or if their peak memory differs by more than a tenth.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from shapelog.core.cards import CARDS, card_named
 from shapelog.core.ops import family_of
 from shapelog.process.workers.gpus import visible_gpus
 
+_HEAVY = "gemm", "conv", "sdpa", "inductor"
 PEAK_WITHIN = 0.1  # cuDNN's workspaces are not simulated
 
 
@@ -66,8 +67,8 @@ def main() -> int:
         print(f"{model}: {(real & simulated).total()} of {real.total()} real calls were simulated")
         print_differences({"real": real, "simulated": simulated}, most=20)
         differing = (real - simulated) + (simulated - real)
-        heavy += sum(family_of(signature.op) in ("gemm", "conv", "sdpa") for signature in differing)
-    print(f"{heavy} convolution, matrix-product and attention signatures differ")
+        heavy += sum(family_of(signature.op) in _HEAVY for signature in differing)
+    print(f"{heavy} signatures of convolutions, products, attention and Inductor's kernels differ")
     return int(failures + heavy + compare_peaks(runs["real"], runs["simulated"]) > 0)
 
 

@@ -79,7 +79,7 @@ def explain_run(path: Path, selection: Selection, on: Card | None) -> Explanatio
     runs = selected.rows["run"].unique().to_pylist()
     if len(runs) != 1:
         raise SeveralRuns(runs) if runs else ShapeLogError("no run matches; loosen the filters")
-    return explanation_of(selected, select_patterns(path, selection, _UNREAD), on)
+    return explanation_of(selected, select_patterns(selected, selection), on)
 
 
 def explanation_of(selected: Selected, patterns: Selected | None, on: Card | None) -> Explanation:

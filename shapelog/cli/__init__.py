@@ -9,7 +9,7 @@ import typer
 from shapelog._util.errors import ShapeLogError, first_line, unknown
 from shapelog._util.spelling import spelling_flags
 from shapelog._util.version import __version__
-from shapelog.cli import estimate, formats, harvest, profile, replay, report, show, verify
+from shapelog.cli import estimate, examples, formats, harvest, profile, replay, report, show, verify
 from shapelog.cli.output import ClosedPipe, note, showing_notes
 from shapelog.cli.repeats import with_repeatable_flags
 
@@ -36,6 +36,7 @@ _COMMANDS: dict[str, Callable] = {
     "export": formats.export,
     "profile": profile.profile,
     "report": report.report,
+    "examples": examples.examples,
 }
 for _name, _command in _COMMANDS.items():
     # After the script's name, every word is the script's own.

@@ -25,7 +25,7 @@ from shapelog.rebuild.call import InvalidInputs, rebuild
 from shapelog.rebuild.inputs import rules_for
 from shapelog.rebuild.resolve import resolve_op
 from shapelog.rebuild.rules.fused import weight_scale
-from shapelog.rebuild.tensors import make_tensor
+from shapelog.rebuild.tensors import Fill, make_tensor
 
 _LITERAL_ELEMENTS = 4096  # integer tensors up to this size are written out
 _LONGEST_AXIS_NUMBER = 16
@@ -33,6 +33,7 @@ _PLAIN_ATTENTION = OpSet(
     """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu"""
 )
+_REPEATING = Fill(block=4099)  # more values than are ever looked at
 _SURVEYED_BYTES = 32 << 20
 _SURVEYED_INTEGERS = 1 << 21  # drawing one takes some 30 bytes, whatever its dtype
 
@@ -222,7 +223,7 @@ def _survey(signature: Signature) -> Call:
     if integers > _SURVEYED_INTEGERS:
         return rebuild(signature, "meta")
     if signature.footprint <= _SURVEYED_BYTES and rules_for(signature.op):
-        return rebuild(signature, "cpu")
+        return rebuild(signature, "cpu", fills=dict.fromkeys(signature.arguments, _REPEATING))
     if integers:
         try:
             return rebuild(signature, "cpu", floats_on_meta=True)

@@ -18,7 +18,7 @@ from shapelog._util.spelling import setting
 from shapelog.core.cards import Card
 from shapelog.core.ops import related_ops, select_ops
 from shapelog.core.ops.family import Sizes
-from shapelog.core.ops.regions import names_regions
+from shapelog.core.ops.regions import FUSED, names_regions
 from shapelog.core.run import OPS_MARK
 from shapelog.core.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.costmodel.calls import Array
@@ -31,7 +31,7 @@ from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
 from shapelog.store.columns import is_in, lists_hold
 from shapelog.store.derive import apply_user_rules, parse_call
-from shapelog.store.log_file import open_log
+from shapelog.store.log_file import RowKind, open_log
 from shapelog.store.places import STATUS_FOLDER, reference_folder
 from shapelog.store.read import copy_notes, files_of, read_regions, read_rows
 from shapelog.store.schema import SCHEMA
@@ -201,10 +201,14 @@ def select(
     return Selected(path, sieve.rows, notes, None, frozenset(training_runs), run_names, is_whole)
 
 
-def select_patterns(
-    path: Path, selection: Selection, without: Collection[str] = _PROVENANCE
-) -> Selected | None:
-    """The fused patterns that pass the filters, in both their passes. None if none does."""
+def select_patterns(calls: Selected, selection: Selection) -> Selected | None:
+    """The fused patterns that pass these calls' filters, in both passes. None if none does."""
+    path, without = calls.path, {*SCHEMA.names} - {*calls.rows.column_names}
+    if calls.has_all_calls:  # then the filters only chose runs
+        runs = calls.rows["run"].unique().to_pylist()
+        rows = read_rows(path, calls.rows.column_names, kind=RowKind.REGIONS, runs=runs)
+        rows = rows.filter(pc.field("family") == FUSED.name)
+        return replace(calls, rows=rows, notes=[]) if len(rows) else None
     wanted = replace(selection, ops="fused", phase=selection.phase or "forward,backward")
     try:
         patterns = select(path, wanted, without=without)
@@ -231,11 +235,10 @@ def _read_named_ops(
 ) -> tuple[_Sieve, pa.Table, list[str]]:
     """The rows that OPS names, the `_INDEX_COLUMNS` of all rows, and notes."""
     others = [read_rows(beside, _INDEX_COLUMNS)] if beside else []
-    runs = None if beside else _wanted_runs(path, selection)
+    if selection.ops == "all" and not beside and (selection.models or selection.run):
+        return _read_named_runs(path, selection, columns)
     if selection.ops == "all":
-        rows = read_rows(path, columns, runs=runs)
-        if runs is not None:
-            return _Sieve(rows), read_rows(path, _INDEX_COLUMNS), []
+        rows = read_rows(path, columns)
         return _Sieve(rows), pa.concat_tables([rows.select(_INDEX_COLUMNS), *others]), []
     index = pa.concat_tables([read_rows(path, _INDEX_COLUMNS), *others])
     regions = SCHEMA.empty_table()
@@ -245,7 +248,7 @@ def _read_named_ops(
         found = (rows.select(_INDEX_COLUMNS) for rows in (regions, beside_regions))
         index = pa.concat_tables([index, *found])
     ops, ids, notes = _resolve_ops(path, selection.ops, index)
-    rows = read_rows(path, columns, ops | set(ids.values()), runs=runs)
+    rows = read_rows(path, columns, ops | set(ids.values()))
     if ids:
         rows = rows.filter(_are_named(rows, ops, ids))
     if regions.num_rows:
@@ -254,16 +257,16 @@ def _read_named_ops(
     return _Sieve(rows), index, notes
 
 
-def _wanted_runs(path: Path, selection: Selection) -> list[str] | None:
-    """Those of the models or runs that are named, so that no other's rows need be held."""
-    if selection.models is None and selection.run is None:
-        return None
-    runs = read_rows(path, ["model", "run"]).group_by(["model", "run"]).aggregate([])
-    for column, names in wanted_names(
-        selection, {c: _distinct(runs[c]) for c in runs.column_names}
-    ).items():
-        runs = runs.filter(is_in(runs[column], names))
-    return runs["run"].to_pylist()
+def _read_named_runs(
+    path: Path, selection: Selection, columns: list[str]
+) -> tuple[_Sieve, pa.Table, list[str]]:
+    """No other run's rows are held, and the index has only a row for each phase of a run."""
+    keys = [*RUN_FILTERS, "phase"]
+    named = index = read_rows(path, keys).group_by(keys, use_threads=False).aggregate([])
+    known = {column: _distinct(index[column]) for column in RUN_FILTERS}
+    for column, names in wanted_names(selection, known).items():
+        named = named.filter(is_in(named[column].fill_null(NULL), names))
+    return _Sieve(read_rows(path, columns, runs=named["run"].to_pylist())), index, []
 
 
 def _are_named(rows: pa.Table, ops: Iterable[str], ids: Iterable[str]) -> pa.ChunkedArray:

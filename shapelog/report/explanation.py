@@ -15,7 +15,7 @@ _KINDS = "weights", "gradients", "optimizer", "activations", "other"
 def explanation_lines(found: Explanation) -> list[str]:
     estimate = found.estimate
     summary = f"one step takes {duration(found.time_us)} of {found.basis}"
-    if estimate.wall_us > estimate.time_us:
+    if estimate.wall_us > 1.001 * estimate.time_us:
         summary += f", and an estimated {duration(estimate.wall_us)} on the clock"
     parts = _time(found), _slow(found), _memory(found), _advice(found)
     return [*wrap(f"{estimate.run}: {summary}"), *(line for p in parts if p for line in ("", *p))]
@@ -35,8 +35,14 @@ def _greatest(amounts: Iterable[tuple[str, float]]) -> list[tuple[str, float]]:
 
 def _time(found: Explanation) -> list[str]:
     lines = []
-    by_module = ((_in_model(time.place.module), time.time_us) for time in found.times)
-    by_line = ((time.place.source or "-", time.time_us) for time in found.times)
+    outside = {"optimizer": "(the optimizer)"}
+    by_module = (
+        (_in_model(place.module or outside.get(phase or "")), us)
+        for place, phase, us in found.times
+    )
+    by_line = (
+        (place.source or outside.get(phase or "", "-"), us) for place, phase, us in found.times
+    )
     for title, amounts in (("time by module", by_module), ("time by line", by_line)):
         rows = [[duration(us), percent(us, found.time_us), name] for name, us in _greatest(amounts)]
         if any(name != "-" for *_, name in rows):

@@ -6,11 +6,14 @@ LOCAL = Path("logs/local")
 STATUS_FOLDER = "_runs"  # inside a logs folder, which it also marks as one
 
 
-def reference_folder() -> Path:
-    """The bundled logs: inside the package in a wheel, beside it in a source checkout."""
+def bundled(in_wheel: str, in_checkout: str) -> Path:
+    """A folder that is inside the package in a wheel, and beside it in a source checkout."""
     package = Path(__file__).parents[1]
-    bundled = package / "reference"
-    return bundled if bundled.is_dir() else package.parent / "logs" / "reference"
+    return package / in_wheel if (package / in_wheel).is_dir() else package.parent / in_checkout
+
+
+def reference_folder() -> Path:
+    return bundled("reference", "logs/reference")
 
 
 def log_files(folder: Path) -> list[Path]:

@@ -197,6 +197,8 @@ class _Rank:
 
     def _sum_parameter_gradients(self, module: nn.Module, args: tuple) -> None:
         """The hooks wait for the first call, since the weights are drawn after the cutting."""
+        if torch.compiler.is_compiling():  # an eager step has come first
+            return
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad and parameter not in self.hooked:
                 self.hooked.add(parameter)

@@ -89,7 +89,7 @@ function showExplanation(state) {
   let summary = "Choose a run in the filters to see where its time and memory go, and what to change.";
   if (found) {
     const peak = run.gpu_peak_bytes ? ` Its peak is ${gibibytes(run.gpu_peak_bytes)}${run.fits === false ? ", which does not fit" : ""}.` : "";
-    summary = `${runName(run)}: one step takes ${duration(sum(found.times, (time) => time[3]))} of ${found.basis}.${peak}`;
+    summary = `${runName(run)} (${run.execution}): one step takes ${duration(sum(found.times, (time) => time[3]))} of ${found.basis}.${peak}`;
     showFlameGraph(state, found.times);
     showMemory(state, found.memory);
     showAdvice(found);

@@ -63,12 +63,12 @@ function nameAxis(names) {
 function barLayout(names, figures, xaxis) {
   const figure = (text, y) => ({text: plain(text), x: 1, xref: "paper", xanchor: "left", xshift: 4, y, showarrow: false});
   return {
-    xaxis,
+    xaxis: {...xaxis, automargin: false},  // which a low chart has no room for
     yaxis: nameAxis(names),
     annotations: figures.map(figure),
     barmode: "stack",
     height: 64 + 22 * names.length,
-    margin: {...MARGIN, r: 16 + 7.5 * Math.max(...figures.map((text) => text.length))},
+    margin: {...MARGIN, b: 48, r: 16 + 7.5 * Math.max(...figures.map((text) => text.length))},
   };
 }
 

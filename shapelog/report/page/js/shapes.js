@@ -338,7 +338,7 @@ function showUnfused({shapes, runs}) {
 }
 
 function showShapeCharts(state, selection) {
-  showUnfused(selection);
+  showUnfused(state.family === "sdpa" ? log.select({...state, family: ""}) : selection);
   for (const each of SIZE_CHARTS) drawSizes(each, selection.listed);
   byId("size-hint").hidden = SIZE_CHARTS.every(({chart}) => chart.figure.hidden);
   drawCoverage(state, selection.shapes);
