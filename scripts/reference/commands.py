@@ -17,31 +17,26 @@ This page is generated from the code, by `python -m scripts.reference.commands`.
 """
 
 
-def _table(parameters: list) -> str:
+def _table(parameters: list, context: typer.Context) -> str:
     def row(parameter) -> str:
-        names = ", ".join([*parameter.opts, *parameter.secondary_opts])
-        if parameter.param_type_name == "argument":
-            names = parameter.metavar or parameter.name.upper()
-        elif not parameter.is_flag:
-            choices = "\\|".join(map(str, getattr(parameter.type, "choices", ())))
-            names += f" {parameter.metavar or choices or parameter.type.name.upper()}"
-        default = parameter.default
-        shown = "" if default is None or isinstance(default, bool) else f"`{default}`"
-        return f"| `{names}` | {parameter.help} | {shown} |\n"
+        record = parameter.get_help_record(context) or (parameter.metavar, parameter.help)
+        usage, meaning = (text.replace("|", "\\|") for text in record)
+        return f"| `{usage}` | {' '.join(meaning.split())} |\n"
 
-    return "| flag | meaning | default |\n| --- | --- | --- |\n" + "".join(map(row, parameters))
+    return "| flag | meaning |\n| --- | --- |\n" + "".join(map(row, parameters))
 
 
 def page() -> str:
-    commands = typer.main.get_command(app).commands
+    context = typer.Context(typer.main.get_command(app))
+    commands = context.command.commands
     filters = {p.help: p for p in commands["show"].params if p.help.startswith("Keep only")}
     sections = [_INTRODUCTION]
     for name, command in commands.items():
         has_filters = filters.keys() <= {parameter.help for parameter in command.params}
-        own = [p for p in command.params if not (has_filters and p.help in filters)]
+        own = [p for p in command.params if not (p.hidden or (has_filters and p.help in filters))]
         summary = " ".join(command.help.split()) + " It takes the filters too." * has_filters
-        sections.append(f"## `shapelog {name}`\n\n{summary}\n\n{_table(own)}")
-    return "\n".join([*sections, f"## Filters\n\n{_table(list(filters.values()))}"])
+        sections.append(f"## `shapelog {name}`\n\n{summary}\n\n{_table(own, context)}")
+    return "\n".join([*sections, f"## Filters\n\n{_table(list(filters.values()), context)}"])
 
 
 if __name__ == "__main__":

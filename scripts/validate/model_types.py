@@ -2,7 +2,8 @@
 
     python -m scripts.validate.model_types FOLDER [--mode MODE] [--shard I/N] [TYPE ...]
 
-Each config keeps its own widths, and is cut to a few layers. Exits with 1 below 90%.
+Each default config keeps its own widths, and is cut to a few layers. A type is left out if
+transformers cannot build its own default. Exits with 1 below 90%.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -28,6 +30,33 @@ _DEPTHS = (
     "decoder_layers",
 )
 _TARGET = 0.9
+_SIGLIP = {"vision_config": {"image_size": 896, "patch_size": 14}}
+_IDEFICS = {"vision_config": {"image_size": 364, "patch_size": 14}}
+_GLM = {"text_config": {"rope_parameters": {"partial_rotary_factor": 0.5}}}
+# The sizes of checkpoints, for the types whose defaults contradict one another.
+_MENDED = {
+    **dict.fromkeys(("gemma3", "shieldgemma2"), _SIGLIP),
+    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS),
+    **dict.fromkeys(("glm4v", "glm46v", "glmga"), _GLM),
+    "t5gemma2": {"encoder": _SIGLIP},
+    "aria": {"vision_config": {"image_size": 980, "patch_size": 14}},
+    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
+    "llama4": {"vision_config": {"intermediate_size": 3072, "vision_output_dim": 4096}},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "xmod": {"default_language": "en_XX"},
+}
+_HYBRID_FIELDS = {
+    "attn_layer_indices",
+    "attn_layer_period",
+    "block_types",
+    "H_cycles",
+    "num_blocks",
+}
+
+
+def _merged(fields: dict, changes: dict) -> dict:
+    inner = {k: _merged(fields[k], v) for k, v in changes.items() if isinstance(v, dict)}
+    return fields | changes | inner
 
 
 def _cut(fields: dict) -> dict:
@@ -36,7 +65,7 @@ def _cut(fields: dict) -> dict:
     depths = {name: fields[name] for name in _DEPTHS if isinstance(fields.get(name), int)}
     lists = [name for name, value in fields.items() if isinstance(value, list) and value]
     lists = [name for name in lists if "layer" in name or "index" in name]
-    if any(
+    if _HYBRID_FIELDS & fields.keys() or any(
         len(set(map(str, fields[n]))) > 1 or len(fields[n]) not in depths.values() for n in lists
     ):
         return fields
@@ -47,7 +76,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path, help="Keep the configs and logs in this folder.")
     parser.add_argument("types", nargs="*", help="Try only these model types.")
-    parser.add_argument("--mode", default="prefill", help="Harvest in this mode.")
+    parser.add_argument("--mode", default="eval", help="Harvest in this mode.")
     parser.add_argument("--shard", help="Try only this part of the types.")
     parser.add_argument("--jobs", help="Run this many workers at once.")
     arguments = parser.parse_args()
@@ -64,10 +93,15 @@ def main() -> int:
             if "out_hidden_size" in (vision := fields.get("vision_config") or {}):
                 vision["out_hidden_size"] = fields["text_config"]["hidden_size"]
             (folder := arguments.folder / kind).mkdir(parents=True, exist_ok=True)
-            (folder / "config.json").write_text(json.dumps(_cut(fields)))
-            transformers.AutoConfig.from_pretrained(folder)
+            (folder / "config.json").write_text(
+                json.dumps(_cut(_merged(fields, _MENDED.get(kind, {}))))
+            )
+            with torch.device("meta"):
+                getattr(transformers, classes[kind])(
+                    transformers.AutoConfig.from_pretrained(folder)
+                )
             models.append(kind)
-    print("no usable default config:", *sorted(set(kinds) - set(models)))
+    print("left out, as transformers cannot build them:", *sorted(set(kinds) - set(models)))
     flags = "--device", "sim:h100", "--mode", arguments.mode, "--seq-len", "32", "--timeout", "90"
     flags += ("--jobs", arguments.jobs) if arguments.jobs else ()
     names = ",".join(f"hf:{kind}" for kind in models)

@@ -74,7 +74,7 @@ def ranks_of(group: Any) -> list[int]:
     """Of a group as an op gets it: by its name, or as the dispatcher's own object."""
     c10d = torch.distributed.distributed_c10d
     if isinstance(group, str):
-        group = c10d._resolve_process_group(group)
+        group = c10d._resolve_process_group(group)  # type: ignore[arg-type]
     elif isinstance(group, torch.ScriptObject):
         group = torch.distributed.ProcessGroup.unbox(group)
     return list(c10d._world.pg_group_ranks.get(group) or range(group.size()))

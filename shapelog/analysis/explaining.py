@@ -91,7 +91,7 @@ def explanation_of(selected: Selected, patterns: Selected | None, on: Card | Non
     sites = sites_of(selected)
     computing = (site for site in sites if site.family != "collective" and site.us)
     lines = grouped(computing, lambda site: (site.place, site.phase))
-    times = [Time(*key, total_us(own)) for key, own in lines.items()]
+    times = [Time(place, phase, total_us(own)) for (place, phase), own in lines.items()]
     if not any(site.place.source for site in sites):
         notes.append("this log has no source lines; harvest or record its run again to get them")
     return Explanation(

@@ -82,7 +82,7 @@ def explain(
 
     card = None if on is None else find_card(on)
     options.import_cost_rules(imports)
-    found = explain_run(options.locate_logs(logs), Selection(**filters), card)
+    found = explain_run(options.locate_logs(logs), Selection(ops="all", **filters), card)
     if json:
         print_json(found.records())
         note(f"the times are {found.basis}")

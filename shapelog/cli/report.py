@@ -40,7 +40,7 @@ def report(
     left_out = write_page(
         out,
         selected,
-        patterns=select_patterns(selected, Selection(**filters)),
+        patterns=select_patterns(selected, Selection(ops="all", **filters)),
         statuses=selected_statuses(selected, Selection(ops="all", **filters)),
         saved=saved,
         log_flags=["--logs", place, *(w for name in imports or () for w in ("--import", name))],

@@ -10,7 +10,7 @@ from shapelog.analysis.advice.finding import Finding, Step
 from shapelog.analysis.sites import Site, costliest_place, grouped, total_us
 from shapelog.core.ops import named_sizes
 from shapelog.core.ops.gemm import operands
-from shapelog.core.signature import Signature, TensorSpec, contiguous_strides
+from shapelog.core.signature import Signature, TensorSpec, Value, contiguous_strides
 from shapelog.costmodel import gemm
 from shapelog.costmodel.constants import constants_for
 from shapelog.store.derive import with_column
@@ -165,5 +165,5 @@ def _fused(step: Step, sizes: dict, dtype: str, is_causal: bool, backward: bool)
     key = tensor(sizes.get("kv_heads", sizes["heads"]), sizes["kv_len"])
     backend = "efficient" if dtype == "f32" else "cudnn" if step.card.sm in (90, 100) else "flash"
     op = f"aten._scaled_dot_product_{backend}_attention{'_backward' * backward}.default"
-    inputs = {"query": query, "key": key, "value": key, "is_causal": is_causal}
+    inputs: dict[str, Value] = {"query": query, "key": key, "value": key, "is_causal": is_causal}
     return Signature(op, tuple(inputs.items()), (query,))

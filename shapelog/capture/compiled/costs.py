@@ -45,7 +45,7 @@ def _streaming(call: KernelCall) -> dict[str, Any]:
     numels = [size for name, size in call.arguments.items() if _NUMEL.fullmatch(name)]
     elements = math.prod(numels) if numels else math.inf
     accesses = Counter((kind, name) for kind, name, _ in set(_ACCESS.findall(call.source)))
-    moved = 0
+    moved = 0.0
     for name, tensor in call.arguments.items():
         if isinstance(tensor, Tensor):
             reaches = [count * elements for (_, own), count in accesses.items() if own == name]

@@ -144,3 +144,14 @@ def _scaled_mm(op: Any, args: dict[str, Any]) -> Tensor:
     if (args["scale_a"].shape, args["scale_b"].shape) == ((m, k // 128), (k // 128, -(-n // 128))):
         return args["self"].new_empty(m, n, dtype=args["out_dtype"])
     return internals.call(op, args)
+
+
+@shape_rule(aten._grouped_mm.default)
+def _grouped_mm(op: Any, args: dict[str, Any]) -> Tensor:
+    """CUDA takes fp32 too, by a loop over the groups."""
+    if args["self"].dtype != torch.float32 or args["mat2"].dtype != torch.float32:
+        return internals.call(op, args)
+    left, right = args["self"], args["mat2"]
+    groups = [len(args["offs"])] if left.dim() == right.dim() == 2 else []
+    groups = [left.size(0)] if left.dim() == right.dim() == 3 else groups
+    return left.new_empty(*groups, left.size(-2), right.size(-1))

@@ -19,7 +19,7 @@ def _bytes(args: Arguments) -> int:
     tensors = [tensor for tensor in args.signature.input_tensors if tensor.same_as is None]
     if not tensors:
         raise Unknown("tensors")
-    sizes = args.get("sizes", default=())
+    sizes: Any = args.get("sizes", default=())
     elements = math.prod(n for n in sizes[-2:] if isinstance(n, int)) if sizes else math.inf
     return sum(
         stored_bytes(tensor, int(elements) if tensor.numel > _MOST_READS * elements else None)

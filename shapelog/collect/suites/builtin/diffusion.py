@@ -88,7 +88,7 @@ def _inputs(network: Any, batch: int, text_tokens: int | None) -> dict[str, Any]
         "img_ids": lambda: torch.zeros(latent[0], axes),
         "txt_ids": lambda: torch.zeros(tokens, axes),
         "img_shapes": lambda: [(1, *grid)] * batch,
-        "class_labels": (has_classes and (lambda: torch.zeros(batch, dtype=torch.int64))) or None,
+        "class_labels": (lambda: torch.zeros(batch, dtype=torch.int64)) if has_classes else None,
         "added_cond_kwargs": conditions if has_conditions else None,
     }
     inputs = {name: make() for name, make in makers.items() if make and name in accepted}

@@ -50,15 +50,16 @@ def build(model: Model, request: Request, batch_size: int, device: str, folder: 
     is_quantized = adapt.recipe_of(config, request) is not None
     with adapt.without_weights(device) if is_quantized else torch.device(device):
         network: Any = _instantiate(model, config, request).float()
-    # A later cast would undo the quantizing, so these take their precision now.
-    if is_cast := is_quantized or request.dtype == "fp8":
+    sees = images.takes_images(network)
+    # A later cast would undo the quantizing, and images are tried out before it.
+    if is_cast := is_quantized or request.dtype == "fp8" or (sees and request.dtype != "amp"):
         network.tie_weights()
         precision.cast(network, adapt.weight_dtype(request))
     training, generating = request.mode == "train", request.mode in _GENERATING
     network.train(training)
     text_config = config.get_text_config()
     text_config.use_cache = config.use_cache = generating
-    seq_len, sees = None, images.takes_images(network)
+    seq_len = None
     if sees or "input_ids" in leaves(str, network.main_input_name):
         seq_len = _sequence_length(model, request, text_config)
     if generating and (seq_len is None or not network.can_generate()):

@@ -49,7 +49,8 @@ def use_fused_kernels(network: Any, mode: str) -> set[str]:
     caveats: set[str] = set()
     if not (is_served or is_fused) and hasattr(config, "num_attention_heads"):
         caveats.add(Caveat.UNFUSED_ATTENTION)
-    if getattr(config, "kv_lora_rank", None) and mode == "decode" and not (is_served and latents):
+    has_latent = any(getattr(module, "kv_lora_rank", None) for module in network.modules())
+    if has_latent and mode == "decode" and not (is_served and latents):
         caveats.add(Caveat.LATENT_CACHE)
     return caveats
 
@@ -70,9 +71,10 @@ def _mask(**settings: Any) -> _Window | Tensor | None:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, head_dim], and gives [batch, length, heads, head_dim]."""
+    mask = attention_mask  # which some models pass by that name
     window, sinks = mask if isinstance(mask, _Window) else None, options.pop("s_aux", None)
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
     if hasattr(module, "expand_kv"):

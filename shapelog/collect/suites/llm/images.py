@@ -4,6 +4,8 @@ A config does not say how its images are laid out, so the usual ways are tried u
 """
 
 import inspect
+import math
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +19,7 @@ from shapelog._util.trees import leaves, map_leaves
 from shapelog.collect.suites.protocol import Skip
 
 _ANY_SIZE = 896  # for a tower that takes any; patches of 14 and 16 both divide it
+_INSTRUCTION_TOKENS = 32
 _TOKEN_NAMES = ("image_token_id", "image_token_index")
 Inputs = dict[str, Any]
 
@@ -46,7 +49,8 @@ def with_images(network: Any, text: Inputs, notes: list[str]) -> Inputs:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # whatever a model's own code raises
-            failure = failure or error
+            traceback.print_exc()
+            failure = error
             continue
         if added := inputs["input_ids"].size(1) - text["input_ids"].size(1):
             notes.append(f"its image takes {added} tokens, which were added to the prompt")
@@ -62,7 +66,7 @@ def _ways(network: Any) -> Iterator[Callable[[int], Inputs]]:
     height, width = (size, size) if isinstance(size, int) else size[-2:]
     patch = getattr(vision, "patch_size", None)
     sides = {"height": height, "width": width}
-    settings = {
+    settings: dict[str, Any] = {
         "patch_size": patch,
         "merge_size": getattr(vision, "spatial_merge_size", None),
         "temporal_patch_size": getattr(vision, "temporal_patch_size", None),
@@ -74,7 +78,15 @@ def _ways(network: Any) -> Iterator[Callable[[int], Inputs]]:
     for changes in (settings, {}, settings | {"size": sides}, settings | tiles, splits):
         yield lambda batch, changes=changes: _processed(config, changes, batch, height, width)  # type: ignore[misc]
     channels = getattr(vision, "num_channels", 3)
-    for extra in ((), (1,)):
+    if isinstance(patch, int):  # as patches, with the grid that they come from
+        grid = 1, height // patch, width // patch
+        values = channels * settings.get("temporal_patch_size", 1) * patch**2
+        yield lambda batch: {
+            "pixel_values": torch.randn(batch * math.prod(grid), values),
+            "image_grid_thw": torch.tensor([grid] * batch),
+            "image_merge_sizes": torch.ones(batch, dtype=torch.int64),
+        }
+    for extra in ((1,), ()):
         yield lambda batch, extra=extra: {  # type: ignore[misc]
             "pixel_values": torch.randn(batch, *extra, channels, height, width)
         }
@@ -98,6 +110,8 @@ def _placed(network: Any, images: Inputs) -> Inputs:
 
 def _joined(network: Any, text: Inputs, images: Inputs) -> Inputs:
     config, ids = network.config, text["input_ids"]
+    if "qformer_input_ids" in inspect.signature(network.forward).parameters:
+        images = images | {"qformer_input_ids": torch.ones_like(ids[:, :_INSTRUCTION_TOKENS])}
     found = (getattr(config, name, None) for name in _TOKEN_NAMES)
     token = next((token for token in found if token is not None), None)
     owner = network if hasattr(network, "get_image_features") else network.base_model

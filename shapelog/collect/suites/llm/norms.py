@@ -19,8 +19,8 @@ def use_fused_norms(network: Any) -> None:
         if type(norm).__name__.endswith("RMSNorm") and names == ["weight"] and eps:
             if (kind := (type(norm), norm.weight.shape)) not in offsets:
                 offsets[kind] = _offset(norm, eps)
-            if offsets[kind] is not None:
-                norm.forward = functools.partial(_normalize, norm, eps, offsets[kind])
+            if (offset := offsets[kind]) is not None:
+                norm.forward = functools.partial(_normalize, norm, eps, offset)
 
 
 def _normalize(norm: Any, eps: float, offset: int, x: Tensor, *others: Any, **named: Any) -> Tensor:

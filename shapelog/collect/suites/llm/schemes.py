@@ -106,7 +106,7 @@ def _bitsandbytes(settings: Settings) -> Rules:
 
 
 def _fp8(settings: Settings) -> Rules:
-    block = tuple(settings.get("weight_block_size") or _FP8_BY_TENSOR.block)
+    block: Any = tuple(settings.get("weight_block_size") or _FP8_BY_TENSOR.block)
     in_fp4 = [(_EXPERTS, _MXFP4)] * (settings.get("expert_dtype") == "fp4")
     return [*in_fp4, (_NOT_THE_HEAD, replace(FP8_BY_ROW, block=block))]
 
@@ -131,7 +131,7 @@ def _compressed(weights: Settings, quantizes_inputs: bool) -> Scheme:
     elif weights.get("strategy", "tensor") == "tensor":
         scheme = _FP8_BY_TENSOR
     else:
-        block = tuple(weights.get("block_structure") or (1, group or WHOLE))
+        block: Any = tuple(weights.get("block_structure") or (1, group or WHOLE))
         scheme = replace(FP8_BY_ROW, block=block, block_bytes=1 if group == 32 else 2)
     return replace(scheme, quantizes_inputs=quantizes_inputs)
 
