@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +18,6 @@ from shapelog.core.cards import Card
 from shapelog.core.ops import related_ops, select_ops
 from shapelog.core.ops.family import Sizes
 from shapelog.core.ops.regions import FUSED, names_regions
-from shapelog.core.run import OPS_MARK
 from shapelog.core.signature import DTYPES, PHASES, Signature, short_dtype
 from shapelog.costmodel.calls import Array
 from shapelog.costmodel.shares import RowTimes, counts_per_step, row_times
@@ -27,6 +25,7 @@ from shapelog.costmodel.times import Workload
 from shapelog.query.calls import CallTable, masks_of
 from shapelog.query.matching import match_models, wanted_sizes
 from shapelog.query.origins import in_modules
+from shapelog.query.provenance import provenance_notes
 from shapelog.query.regions import EagerWorkload, are_regions, in_wanted_phase
 from shapelog.query.where import meet_conditions, row_sizes
 from shapelog.store.columns import is_in, lists_hold
@@ -193,7 +192,7 @@ def select(
         passes, untested = meet_conditions(path, sieve.rows, selection.where)
         sieve.keep(passes)
         notes += untested
-    notes = [*_provenance_notes(sieve.rows), *copy_notes(path), *notes]
+    notes = [*provenance_notes(sieve.rows), *copy_notes(path), *notes]
     trains = (pc.field("mode") == "train") | (pc.field("phase") == "backward")
     training_runs = _distinct(index.select(["run", "mode", "phase"]).filter(trains)["run"])
     of_calls = selection.phase, selection.input_dtype, selection.module, selection.where
@@ -330,33 +329,3 @@ def _only_id(path: Path, start: str, found: list[str]) -> str:
     if len(found) > 1:
         raise ShapeLogError(f"{start} starts several ids; name {' or '.join(found[:3])}")
     return found[0]
-
-
-def _provenance_notes(rows: pa.Table) -> list[str]:
-    columns = ["model", "suite", "gpu", "run", "execution"]
-    runs = rows.select(columns).group_by(columns, use_threads=False).aggregate([]).to_pylist()
-    notes = []
-    if simulated := sum(run["execution"] == "simulated" for run in runs):
-        notes.append(f"{simulated} of the {len(runs)} selected runs were simulated")
-    for run in runs:
-        run["ops"] = run["run"].partition(OPS_MARK)[2]
-    for key, kind, name in (
-        ("gpu", "cards", "gpu"),
-        ("ops", "op filters", "run"),
-        ("suite", "suites", "suite"),
-    ):
-        if mixed := _mixed_model(runs, key):
-            model, found = mixed
-            listed = ", ".join(sorted(found))
-            remedy = f"{setting(name)} picks one"
-            notes.append(f"{model} is counted from several {kind} ({listed}); {remedy}")
-    return notes
-
-
-def _mixed_model(runs: list[dict[str, Any]], key: str) -> tuple[str, Collection[str]] | None:
-    """A model whose runs differ in `key`, with the values that they have."""
-    variants = defaultdict(set)
-    for run in runs:
-        variants[run["model"]].add(run[key] or NULL)
-    mixed = [model for model, found in variants.items() if len(found) > 1]
-    return (max(mixed), variants[max(mixed)]) if mixed else None

@@ -112,6 +112,8 @@ def _joined(network: Any, text: Inputs, images: Inputs) -> Inputs:
     config, ids = network.config, text["input_ids"]
     if "qformer_input_ids" in inspect.signature(network.forward).parameters:
         images = images | {"qformer_input_ids": torch.ones_like(ids[:, :_INSTRUCTION_TOKENS])}
+    if getattr(config, "image_token_index", 0) is None:  # as in BLIP-2's older configs
+        config.image_token_index = 1
     found = (getattr(config, name, None) for name in _TOKEN_NAMES)
     token = next((token for token in found if token is not None), None)
     owner = network if hasattr(network, "get_image_features") else network.base_model
@@ -127,7 +129,7 @@ def _joined(network: Any, text: Inputs, images: Inputs) -> Inputs:
     # No other token may be one that stands for a picture or a sound.
     special = [v for k, v in config.to_dict().items() if "_token_i" in k and isinstance(v, int)]
     word = next(word for word in range(len(special) + 1) if word not in special)
-    inputs = images | {"input_ids": torch.where(is_image, token, word)}
+    inputs = text | images | {"input_ids": torch.where(is_image, token, word)}
     accepted = inspect.signature(network.forward).parameters
     if "mm_token_type_ids" in accepted:
         inputs["mm_token_type_ids"] = is_image.long()
