@@ -3,6 +3,8 @@
 It holds only numbers, `repr`s and names that have been resolved, so a log cannot add code.
 """
 
+import contextlib
+import functools
 import keyword
 import math
 from dataclasses import dataclass
@@ -20,12 +22,11 @@ from shapelog.core.ops.triton import is_launch
 from shapelog.core.signature import Signature, Symbol, TensorSpec, Value, tensors_in
 from shapelog.core.signature.region import Step, variable
 from shapelog.interop.source import NotExpressible
-from shapelog.rebuild.bound import Call
-from shapelog.rebuild.call import InvalidInputs, rebuild
+from shapelog.rebuild.call import InvalidInputs, checked_op, rebuild, storage_reached
 from shapelog.rebuild.inputs import rules_for
 from shapelog.rebuild.resolve import resolve_op
 from shapelog.rebuild.rules.fused import weight_scale
-from shapelog.rebuild.tensors import Fill, make_tensor
+from shapelog.rebuild.tensors import SMALL_INTEGERS, Fill, make_tensor
 
 _LITERAL_ELEMENTS = 4096  # integer tensors up to this size are written out
 _LONGEST_AXIS_NUMBER = 16
@@ -84,17 +85,20 @@ class CallSource:
             raise NotExpressible("a launch needs its kernel, which a log does not hold")
         if any(tensor.layout != "strided" for tensor in signature.input_tensors):
             raise NotExpressible("the script makes only dense tensors")
-        call = rebuild(signature, "meta") if as_logged else _survey(signature)
+        op = checked_op(signature)
+        # Most calls take any values, and making their inputs would be most of an export's time.
+        self._surveyed: dict[int, Tensor] = {}
+        if not as_logged and (as_problem or rules_for(signature.op)):
+            self._surveyed = _survey(signature)
         self._as_logged = as_logged
         self._device = None if signature.host_side else signature.device
-        self._tensors = leaves(Tensor, call.arguments)
         self.inputs: list[Input] = []
         self.imports = ["import torchvision"] if signature.op.startswith("torchvision.") else []
         self.body: list[str] = []
         self._as_problem, self._signature = as_problem, signature
         if signature.region is None:
             texts = {name: self._text(value) for name, value in signature.inputs}
-            self.result = self._call(call.op, texts, call.arguments)
+            self.result = self._call(op, texts)
             return
         for name, value in signature.inputs:
             if isinstance(value, TensorSpec):
@@ -114,24 +118,22 @@ class CallSource:
         if step.function not in STEP_FUNCTIONS:
             op = resolve_op(step.function)
             names = [parameter.name for parameter in internals.parameters(op)]
-            given = dict(zip(names, step.args, strict=False), **dict(step.kwargs))
             assert self._signature.region is not None
             picks = (s.args for s in self._signature.region.steps if s.function == PICK)
             needs_more = any(args[0] == variable(step.result) and args[1] for args in picks)
             texts = dict(zip(names, args, strict=False), **kwargs)
-            return self._call(op, texts, None if needs_more else given)
+            return self._call(op, texts, needs_more)
         owner, _, method = STEP_FUNCTIONS[step.function].partition(".")
         if owner == "Tensor":
             return f"{args[0]}.{method}({_argument_list(args[1:], kwargs)})"
         return f"torch.{STEP_FUNCTIONS[step.function]}({_argument_list(args, kwargs)})"
 
-    def _call(self, op: Any, texts: dict[str, str], given: dict[str, Any] | None) -> str:
-        """`given` is None if more than the first result is needed."""
+    def _call(self, op: Any, texts: dict[str, str], needs_more: bool = False) -> str:
+        """`needs_more` says that results after the first are used."""
         if self._as_problem and str(op) == "aten.histc.default":  # only a GPU counts integers
             values, *others = texts.values()
             return f"torch.histc({', '.join([f'{values}.float()', *others])}).to({values}.dtype)"
-        is_attention = str(op) in _PLAIN_ATTENTION and given is not None
-        if not (self._as_problem and is_attention):
+        if not self._as_problem or needs_more or str(op) not in _PLAIN_ATTENTION:
             return f"torch.ops.{op}({_argument_list(*internals.split_arguments(op, texts))})"
         options: dict[str, str] = {
             name: texts[name] for name in ("dropout_p", "is_causal", "scale") if name in texts
@@ -174,31 +176,33 @@ class CallSource:
         return "None"  # a generator: any other object has already been refused
 
     def _add_input(self, name: str, spec: TensorSpec, is_weight: bool = False) -> str:
-        built, values = self._tensors[len(self.inputs)], self._value_options(spec, is_weight)
+        built, values = self._surveyed.get(len(self.inputs)), self._value_options(spec, is_weight)
         if spec.same_as is None:
-            source = self._tensor(spec, built, values)
+            source = self._tensor(spec, values)
         else:
             source = self.inputs[spec.same_as].name
-        known = built if values.keys() - {"scale"} and not built.is_meta else None
+        known = built if values.keys() - {"scale"} else None
         self.inputs.append(Input(name, spec, source, known, not values))
         return name
 
     def _value_options(self, spec: TensorSpec, is_weight: bool) -> dict[str, Any]:
-        built = self._tensors[len(self.inputs)]
         if is_weight and (scale := weight_scale(spec)) != 1:
             return {"scale": float(f"{scale:.3g}")}
-        if not built.is_meta:
+        if (built := self._surveyed.get(len(self.inputs))) is not None:
             return _values(distinct_part(built))
         if spec.summary is not None:
             return _logged_values(spec)
         if not spec.is_floating and not spec.dtype.startswith("c"):
-            return {"between": (0, int(self._as_logged or spec.dtype == "b8"))}  # 0 is any index
+            if self._as_logged or spec.dtype == "b8":
+                return {"between": (0, 1)}
+            # 0 is any index, but a call without rules may divide by it.
+            return {"between": (0, 0) if rules_for(self._signature.op) else SMALL_INTEGERS}
         return {}
 
-    def _tensor(self, spec: TensorSpec, built: Tensor, values: dict[str, Any]) -> str:
+    def _tensor(self, spec: TensorSpec, values: dict[str, Any]) -> str:
         options: dict[str, Any] = {"offset": spec.offset // spec.itemsize or None}
         options["device"] = spec.device if spec.device != self._device else None
-        stored = built.untyped_storage().nbytes() // built.itemsize
+        stored = 0 if self.inputs else storage_reached(self._signature)
         options["room"] = stored if stored > spec.extent + (options["offset"] or 0) else None
         options |= values
         given = "".join(
@@ -217,25 +221,31 @@ def _argument_list(args: list[str], kwargs: dict[str, str]) -> str:
     return ", ".join([*args, *(f"{name}={text}" for name, text in kwargs.items())])
 
 
-def _survey(signature: Signature) -> Call:
-    """Real inputs tell which values are valid. Floats are made only for a small call's rules."""
+def _survey(signature: Signature) -> dict[int, Tensor]:
+    """Real inputs, by their places, to tell which values are valid.
+
+    Floats are made only for a small call's rules.
+    """
     integers = sum(spec.extent for spec in signature.input_tensors if not spec.is_floating)
+    call = None
     if integers > _SURVEYED_INTEGERS:
-        return rebuild(signature, "meta")
+        return {}
     if signature.footprint <= _SURVEYED_BYTES and rules_for(signature.op):
-        return rebuild(signature, "cpu", fills=dict.fromkeys(signature.arguments, _REPEATING))
-    if integers:
-        try:
-            return rebuild(signature, "cpu", floats_on_meta=True)
-        except InvalidInputs:  # its integers follow from its floats, as pooling's indices do
-            pass
-    return rebuild(signature, "meta")
+        call = rebuild(signature, "cpu", fills=dict.fromkeys(signature.arguments, _REPEATING))
+    elif integers:
+        # It fails if the integers follow from the floats, as pooling's indices do.
+        with contextlib.suppress(InvalidInputs):
+            call = rebuild(signature, "cpu", floats_on_meta=True)
+    tensors = leaves(Tensor, call.arguments) if call else []
+    return {place: tensor for place, tensor in enumerate(tensors) if not tensor.is_meta}
 
 
+@functools.lru_cache(maxsize=1024)
 def _logged_values(spec: TensorSpec) -> dict[str, Any]:
     """Values that follow the summary, and so have both of its extremes."""
     assert spec.summary is not None
-    if spec.extent > _LITERAL_ELEMENTS:
+    is_in_order = spec.summary.ascending and len(spec.shape) == 1
+    if spec.extent > (_SURVEYED_INTEGERS if is_in_order else _LITERAL_ELEMENTS):
         return {"between": (spec.summary.low, spec.summary.high), "ends": True}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -243,13 +253,13 @@ def _logged_values(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _values(tensor: Tensor) -> dict[str, Any]:
-    if tensor.is_meta or tensor.is_complex() or tensor.numel() == 0:
+    if tensor.is_complex() or tensor.numel() == 0:
         return {}
     if tensor.is_floating_point():
         low, high = map(float, tensor.flatten()[:_LITERAL_ELEMENTS].double().aminmax())
         return {"between": (round(low, 3), round(high, 3))} if low >= 0 else {}
     numbers = tensor.to(torch.int64).flatten()
-    in_order = bool((numbers.diff() >= 0).all()) and tensor.dim() == 1
-    if len(numbers) <= _LITERAL_ELEMENTS or in_order:
+    if len(numbers) <= _LITERAL_ELEMENTS or (tensor.dim() == 1 and (numbers.diff() >= 0).all()):
         return {"values": numbers.tolist()}
-    return {"between": (max(int(numbers.min()), min(int(numbers.max()), 0)), int(numbers.max()))}
+    low, high = map(int, numbers.aminmax())
+    return {"between": (max(low, min(high, 0)), high)}

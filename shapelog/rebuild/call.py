@@ -13,7 +13,15 @@ from shapelog._util.limits import MAX_TENSOR_BYTES
 from shapelog._util.trees import leaves
 from shapelog.core.ops.inductor import INDUCTOR
 from shapelog.core.ops.triton import is_launch
-from shapelog.core.signature import Opaque, Signature, Symbol, TensorSpec, Value, contiguous_strides
+from shapelog.core.signature import (
+    DTYPES,
+    Opaque,
+    Signature,
+    Symbol,
+    TensorSpec,
+    Value,
+    contiguous_strides,
+)
 from shapelog.rebuild import rules  # noqa: F401  (registers them)
 from shapelog.rebuild.bound import Call
 from shapelog.rebuild.devices import is_out_of_memory
@@ -57,14 +65,12 @@ def rebuild(
     `alter` may then change them, before a backward op's saved tensors are derived from them.
     With `floats_on_meta`, only the integers get memory, and the call cannot be run.
     """
-    op, fills = op_of(signature), fills or {}
+    fills = fills or {}
     place = resolve_symbol(Symbol("device", str(device or signature.device)))
     if place.type == "cuda" and not torch.cuda.is_available():
         raise CannotRebuild("the inputs are for CUDA and there is no GPU; ask for device 'cpu'")
     signature = retarget(signature, place.type, dtype and float_dtype(str(dtype)))
-    if signature.region is not None:  # its casts follow the dtype
-        op = op_of(signature)
-    _check(signature, op)
+    op = checked_op(signature)
     with internals.without_modes(), torch.no_grad(), _seeded(seed, place):
         try:
             arguments = _Builder(signature, place, floats_on_meta).arguments(fills)
@@ -94,8 +100,9 @@ def differentiable_inputs(call: Call) -> list[Tensor]:
     ]
 
 
-def _check(signature: Signature, op: internals.Op) -> None:
-    """Everything that can be refused before any memory is taken."""
+def checked_op(signature: Signature) -> internals.Op:
+    """The call's op, after refusing everything that can be refused before any memory is taken."""
+    op = op_of(signature)
     parameters = internals.parameters(op)
     given = signature.arguments
     unknown = set(given) - {p.name for p in parameters}
@@ -106,6 +113,18 @@ def _check(signature: Signature, op: internals.Op) -> None:
     for spec in (*signature.input_tensors, *signature.output_tensors):
         if spec.extent * spec.itemsize > MAX_TENSOR_BYTES:
             raise CannotRebuild(f"{spec} is over the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+    if (room := storage_reached(signature)) and room * given["self"].itemsize > MAX_TENSOR_BYTES:
+        raise CannotRebuild(f"its view is over the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+    for spec in signature.input_tensors:
+        if spec.dtype not in DTYPES:
+            raise CannotRebuild(f"{spec.dtype} tensors need more than a log holds")
+    for value in leaves(Opaque | Symbol, given):  # type: ignore[arg-type, var-annotated]
+        match value:
+            case Opaque(name) if name != "Generator":
+                raise CannotRebuild(f"it takes a {name}, of which a log holds only the type")
+            case Symbol(kind) if kind != "triton_dtype":
+                resolve_symbol(value)
+    return op
 
 
 @contextlib.contextmanager
@@ -142,10 +161,8 @@ class _Builder:
                 return triton_dtype(name)
             case Symbol():
                 return resolve_symbol(value)
-            case Opaque("Generator"):
+            case Opaque():
                 return torch.Generator(self.drawing_device()).manual_seed(torch.initial_seed())
-            case Opaque(type_name):
-                raise CannotRebuild(f"it takes a {type_name}, of which a log holds only the type")
         return value
 
     def drawing_device(self) -> torch.device:
@@ -162,14 +179,12 @@ class _Builder:
     def tensor(self, spec: TensorSpec, fill: Fill) -> Tensor:
         if spec.same_as is not None:
             return self.tensors[spec.same_as]
-        room = 0 if self.tensors else _storage_reached(self.signature)
-        if room * spec.itemsize > MAX_TENSOR_BYTES:
-            raise CannotRebuild(f"its view is over the limit of {MAX_TENSOR_BYTES >> 40} TiB")
+        room = 0 if self.tensors else storage_reached(self.signature)
         device = self.device("meta" if self.floats_on_meta and spec.is_floating else spec.device)
         return make_tensor(spec, device, room, fill)
 
 
-def _storage_reached(signature: Signature) -> int:
+def storage_reached(signature: Signature) -> int:
     """`as_strided` may look at more of `self`'s storage than `self` itself spans."""
     if not signature.op.startswith("aten.as_strided"):
         return 0

@@ -1,5 +1,6 @@
 """What a rule works with: a call's arguments, and ways to give them valid values."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -187,8 +188,12 @@ def rules_for(
     op: str, alter: Callable[[Draft], None] | None = None
 ) -> list[Callable[[Draft], None]]:
     """In the order that they run. `alter` changes inputs that are already valid."""
-    first, last = (
-        [function for matches, function in rules if matches(op)]
-        for rules in (_RULES, _SAVED_RULES + _USER_RULES)
-    )
-    return [*first, *([alter] if alter else []), *last]
+    first, saved = _own_rules(op)
+    users = [function for matches, function in _USER_RULES if matches(op)]
+    return [*first, *([alter] if alter else []), *saved, *users]
+
+
+@functools.cache
+def _own_rules(op: str) -> list[list[Callable[[Draft], None]]]:
+    groups = _RULES, _SAVED_RULES
+    return [[function for matches, function in rules if matches(op)] for rules in groups]

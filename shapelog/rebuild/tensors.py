@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from shapelog._torch.tensors import distinct_part
-from shapelog.core.signature import DTYPES, Summary, TensorSpec
+from shapelog.core.signature import Summary, TensorSpec
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
 
 # Drawing is slow on a CPU, so long tensors repeat a block. A prime, so that rows still differ.
 _BLOCK = 1_000_003
 _LONG_DIMENSION = 16
+SMALL_INTEGERS = 1, 8  # for a tensor without a summary; never zero, in case it divides
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,6 @@ def make_tensor(
     spec: TensorSpec, device: torch.device, room: int = 0, fill: Fill = NORMAL
 ) -> Tensor:
     """`room` is a least size for its storage, in elements."""
-    if spec.dtype not in DTYPES:
-        raise CannotRebuild(f"{spec.dtype} tensors need more than a log holds")
     if spec.layout in ("sparse_coo", "sparse_csr", "sparse_csc"):
         return _sparse(spec, device)
     if spec.strides is None or spec.layout != "strided":
@@ -99,9 +98,9 @@ def _draw(size: int, dtype: torch.dtype, device: torch.device, summary: Summary 
         native = dtype if dtype.itemsize > 1 and device.type == "cuda" else torch.float32
         values = torch.randn(size, dtype=native, device=device)
         return (values if dtype.is_signed else values.abs() + 0.5).to(dtype)
-    if summary is None:  # never zero, in case it divides
-        low, high = (0, 2) if dtype == torch.bool else (1, 9)
-        return torch.randint(low, high, (size,), device=device).to(dtype)
+    if summary is None:
+        low, high = (0, 1) if dtype == torch.bool else SMALL_INTEGERS
+        return torch.randint(low, high + 1, (size,), device=device).to(dtype)
     values = torch.randint(
         summary.next_low, min(summary.high + 1, 2**63 - 1), (size,), device=device
     )
