@@ -44,7 +44,7 @@ def row_times(rows: pa.Table, workload: Workload, on: Card | None) -> RowTimes:
     """On the card `on`, or else on each run's own. A measured time counts only on its own card."""
     estimated = np.zeros(rows.num_rows)
     cards = np.full(rows.num_rows, None)
-    is_measured = pc.is_valid(rows["measured_us"]).to_numpy().copy()
+    is_measured = pc.is_finite(rows["measured_us"]).fill_null(False).to_numpy().copy()
     notes = []
     time_on = functools.cache(workload.time_us)
     # A GPU's name, or without one the device type.

@@ -135,11 +135,12 @@ def signature_table(ranking: Ranking, shown: int, selected: Selected, by: str) -
             headers.pop()  # so that the models go below each row
     elastic = ("op", "inputs", "mask", "models")
     lines = table(headers, body, right, elastic)
-    if len(lines[0]) > width() and {"share", "cum"} <= set(headers):  # no size may be cut instead
-        position = headers.index("cum")
-        for row in (headers, *body):
-            del row[position]
-        lines = table(headers, body, right, elastic)
+    for spare in ("cum", "share") if "share" in headers else ():  # no size may be cut instead
+        if len(lines[0]) > width() and spare in headers:
+            position = headers.index(spare)
+            for row in (headers, *body):
+                del row[position]
+            lines = table(headers, body, right, elastic)
 
     legend = []
     if shared := ", ".join(f"{name} {value}" for name, value in alike.items() if value):
@@ -154,6 +155,7 @@ def signature_table(ranking: Ranking, shown: int, selected: Selected, by: str) -
             legend.append("estimate: what the card should take for it")
         if any(row["time"].endswith("+?") for row in cells):
             legend.append(_UNPRICED)
+    if "share" in headers:
         legend.append(f"share: {_meaning_of_shares(selected)}")
     return [*lines, *wrap("; ".join(legend)), *wrap(_roll_up(ranking.calls))]
 

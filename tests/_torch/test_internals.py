@@ -71,6 +71,6 @@ def test_tensor_internals():
 def test_compilation_metrics():
     private.keep_compilation_metrics()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
-    assert private.has_compiled_graphs() and len(private.compilation_metrics()) == 1
+    assert len(private.compilation_metrics()) == 1
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

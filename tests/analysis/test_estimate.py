@@ -97,7 +97,7 @@ def test_a_step_is_the_sum_of_its_calls_and_ignores_measurements(cli, times):
     frame = shapelog.estimate(logs, batch_size=4)
     assert list(frame) == list(h100) and frame["time_us"].tolist() == [h100["time_us"]]
     table = cli("estimate", "--logs", logs).out
-    assert "30.0" in table and "not wall time" in " ".join(table.split())
+    assert "30.0" in table and "one step in compute kernels" in " ".join(table.split())
 
 
 def test_intervals_are_wide_without_evidence_and_say_so(cli):
@@ -180,7 +180,7 @@ def test_a_log_without_a_card_needs_one_and_has_no_peak(cli):
     log = products("cpu.parquet", (2, 4, 8, 1000))
     cli("estimate", "--logs", log).refused("--on")
     found = cli("estimate", "--logs", log, "--on", "h100", "--json")
-    assert found.rows[0]["time_us"] > 1000 and "launches, not kernels" in found.err
+    assert found.rows[0]["time_us"] > 1000 and "launches, not the kernels" in found.err
     old = cli("estimate", "--logs", FIXTURES / "log-format-1.parquet", "--on", "a100", "--json")
     assert {(row["gpu_peak_bytes"], row["fits"]) for row in old.rows} == {(None, None)}
     assert "peak memory is unknown" in old.err

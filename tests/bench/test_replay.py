@@ -220,7 +220,7 @@ def test_what_does_not_fit_the_budget_is_left_out_by_its_estimate(replay):
         products("log.parquet", (2**14, 2**14, 2**14, 1), (8, 8, 8, 1))
     found = replay("mm", "--json")
     assert [row["status"] for row in found.rows] == ["skipped", "ok"] and found.status == 0
-    assert "left out 1 signature for time; --budget" in found.err
+    assert "left out 1 signature for time" in found.err and "--budget" in found.err
 
 
 def test_gpu_attention_replays_on_a_cpu_and_on_named_backends(cli):

@@ -55,7 +55,7 @@ def test_llama_in_train_has_the_patterns_of_its_config(cli):
 
 
 def test_every_llms_norms_and_rotations_are_found():
-    harvest("--suite", "llm", "--models", "all", "--mode", "prefill", "--seq-len", 16)
+    harvest("--suite", "llm", "--models", ",".join(NORMS), "--mode", "prefill", "--seq-len", 16)
     assert calls_by_model("fused.rms_norm") == {m: n * each + 1 for m, (n, each) in NORMS.items()}
     assert calls_by_model("fused.rope") == {m: 2 * layers for m, (layers, _) in NORMS.items()}
 

@@ -241,6 +241,7 @@ def test_a_cache_made_directly_gives_the_calls_of_real_generation(name, kind):
     network, ids = small_network(name), torch.randint(1001, (2, 40))
     experts.use_grouped_products(network)
     attention.use_fused_kernels(network, "decode")
+    experts.draw_ahead(network, tokens=len(ids))
     decoder = kind(network, {"input_ids": ids})
     decoder.fill_cache()
     direct = recorded(decoder)

@@ -142,11 +142,11 @@ def test_triton_kernels_become_rows(imported):
     region = op("triton_part", compiled, named, category="user_annotation")
     report, rows = imported(events_of(region, by_hand, by_hand, library))
     assert times(rows) == {
-        "triton.triton_poi_fused_0": (1, 6),
+        "inductor.triton_poi_fused": (1, 6),
         "triton.scan": (1, 2),
         "triton._rope_kernel": (2, 3),
     }
-    assert rows["triton.triton_poi_fused_0"]["input_shapes"] == [[5, 2]]
+    assert rows["inductor.triton_poi_fused"]["input_shapes"] == [[5, 2]]
     assert "kernel-only" in rows["triton._rope_kernel"]["caveats"]
     assert report["missing_us"] == {"outside_ops": 50}
 

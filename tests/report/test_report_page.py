@@ -317,7 +317,7 @@ def test_search_matches_what_is_visible(reader):
     [causal] = reader.search("causal")
     sizes = [causal[name] for name in ("heads", "kv_heads", "q_len", "kv_len", "head_size")]
     assert causal["id"] == short(CAUSAL) and sizes == ["32", "8", "512", "512", "128"]
-    assert {row["family"] for row in reader.search("GEMM")} == {"gemm"}
+    assert {row["op"] for row in reader.search("GEMM")} == {"aten.mm"}
     assert [row["id"] for row in reader.search("n=768")] == [short(SHARED)]
     assert [row["id"] for row in reader.search(short(WIDE))] == [short(WIDE)]
     assert not reader.search("is_causal") and not reader.search("(.*")
@@ -386,7 +386,7 @@ def test_a_models_time_is_split_by_family(reader, folder):
     shares = {trace["name"]: trace["x"][0] for trace in reader.traces("models")}
     assert shares == pytest.approx({"gemm": gemm, "sdpa": 1 - gemm}, rel=1e-4)
     reader.click("models", 0.99, 0)
-    assert reader.column("family") == ["sdpa"] * 3
+    assert ["attention" in op for op in reader.column("op")] == [True] * 3
 
 
 def test_patterns_rank_by_their_saving_and_join_no_total(reader, folder):

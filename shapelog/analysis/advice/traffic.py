@@ -44,21 +44,27 @@ def unfused_lines(step: Step) -> Iterator[Finding]:
     """A formula on one line, such as a GELU that is written out, in which no pattern was found."""
 
     def elements(site: Site) -> int:
-        return max((tensor.numel for tensor in site.signature.output_tensors), default=0)
+        call = site.signature
+        tensors = call.input_tensors if site.family == "reduction" else call.output_tensors
+        return max((tensor.numel for tensor in tensors), default=0)
 
-    elementwise = (site for site in step.unclaimed("pointwise") if site.phase != "optimizer")
-    for (place, size), own in grouped(elementwise, lambda s: (s.place, elements(s))).items():
+    fusible = (
+        site
+        for site in step.unclaimed("pointwise", "reduction", "copy")
+        if site.phase != "optimizer" and (site.family != "copy" or site.op == _CAST)
+    )
+    on_gpu = (site for site in fusible if site.family == "pointwise" or _stays_on_gpu(site))
+    for (place, size), own in grouped(on_gpu, lambda s: (s.place, elements(s))).items():
         forward = [site for site in own if site.phase != "backward"]
-        runs = min((site.count for site in forward), default=0)
-        if place.source and runs and sum(site.count for site in forward) >= _FEWEST_CHAINED * runs:
+        chained = [site for site in forward if site.family == "pointwise"]
+        runs = min((site.count for site in chained), default=0)
+        if place.source and runs and sum(site.count for site in chained) >= _FEWEST_CHAINED * runs:
             step.claimed.update(own)
-            tensor_bytes = size * forward[0].signature.output_tensors[0].itemsize
+            tensor_bytes = size * min(site.signature.output_tensors[0].itemsize for site in chained)
             # One kernel reads and writes a tensor. Backward, it also reads the gradient.
             fused = [copy_of(n * tensor_bytes) for n in (2, 3)][: 1 + (len(own) > len(forward))]
             kernels = round(sum(site.count for site in forward) / runs)
-            text = (
-                f"This line runs as {kernels} elementwise kernels. {_COMPILE}, or use a fused op."
-            )
+            text = f"This line runs as {kernels} kernels. {_COMPILE}, or use a fused op."
             yield Finding("fusion", place, total_us(own) - runs * step.price_us(*fused), text)
 
 

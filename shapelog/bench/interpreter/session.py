@@ -63,7 +63,8 @@ class Session:
     def _patch(self, autotuner: Any) -> None:
         def take_over(owner: type, method: Callable) -> None:
             run = functools.partialmethod(lambda *a, **k: method(*a, **k), vars(owner)["run"])
-            self._patches.enter_context(mock.patch.object(owner, "run", run))
+            patch = mock.patch.multiple(owner, create=True, run=run, is_taken_over=True)
+            self._patches.enter_context(patch)
 
         self._patches.enter_context(driver_for(self.card))
         take_over(autotuner.JITFunction, self._launch)

@@ -174,7 +174,8 @@ class WorkerPool(Pool):
             "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
         }
         if self.settings.device == "cpu":
-            environment |= showing_only()
+            # Triton's own interpreter would take the kernels from ours, which also compiles them.
+            environment |= showing_only() | {"TRITON_INTERPRET": "0"}
         setup = "shapelog.process.workers.imports:preload", WORKER_MODULE
         return Server(*setup, python=python or sys.executable, environment=environment)
 

@@ -13,8 +13,8 @@ _PRODUCT = re.compile(r"^(async_)?dot(_scaled|_fma)?$|(^|_)(w?mma|mfma)($|_)")
 
 
 def is_interpreted(kernel: Any) -> bool:
-    """Whether Triton's interpreter runs it, in place of a GPU."""
-    return type(kernel).__name__ == "InterpretedFunction"
+    """Whether Triton's interpreter or a replay's runs it, in place of a GPU."""
+    return type(kernel).__name__ == "InterpretedFunction" or hasattr(kernel, "is_taken_over")
 
 
 def triton_dtype_name(value: Any) -> str | None:
