@@ -70,6 +70,7 @@ class Target:
                 if name in os.environ
             },
             "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's Triton and CuTe kernels need the driver
+            "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing them needs NVML
             "USE_PYTORCH_KERNEL_CACHE": "0",
             "PYTORCH_JIT": "0",  # its fuser would compile and launch kernels of its own
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool would build kernels

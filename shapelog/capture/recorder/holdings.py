@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shapelog._torch import internals
+from shapelog._torch.tensors import weights_of
 from shapelog._util.trees import leaves
 from shapelog.core.run import NOWHERE, Holding, Place, folded
 
@@ -67,7 +68,7 @@ class Holdings:
 
     def note_model(self, model: torch.nn.Module, path_of: Any) -> None:
         for module in model.modules():
-            own = *module.parameters(recurse=False), *module.buffers(recurse=False)
+            own = *weights_of(module, recurse=False), *module.buffers(recurse=False)
             for block in self._mark(own, "weights"):
                 block.place = block.place._replace(module=path_of(module))
 

@@ -7,6 +7,8 @@ import torch
 from torch.nn import Module, ModuleList
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from shapelog._torch.tensors import weights_of
+
 _FEWEST_LAYERS = 4  # of one class, for them to be compiled one by one
 
 
@@ -17,7 +19,7 @@ def outermost_models(step: Callable[[], Any]) -> list[Module]:
 
     def leave(module: Module, *_: Any) -> None:
         running.pop()
-        if not running and any(True for _ in module.parameters()):
+        if not running and any(True for _ in weights_of(module)):
             outermost[module] = None
 
     with (
@@ -49,7 +51,7 @@ def _repeated_layers(model: Module) -> list[Module]:
 
 
 def _size(module: Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in weights_of(module))
 
 
 def _compile_the_rest(model: Any, layers: list[Module]) -> None:

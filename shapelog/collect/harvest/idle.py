@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shapelog._torch import internals
+from shapelog._torch.tensors import weights_of
 from shapelog._util.trees import leaves
 from shapelog.capture.recorder import Recorder
 from shapelog.core.run import folded
@@ -30,14 +31,14 @@ class IdleParts:
         callers = {site.place.module for site in self._recorder.sites if site.phase == "forward"}
 
         def has_run(module: nn.Module) -> bool:
-            weights = map(_address, module.parameters(recurse=False))
+            weights = map(_address, weights_of(module, recurse=False))
             return places.known_path(module) in callers or not self._read.isdisjoint(weights)
 
         def idle(module: nn.Module) -> Iterator[nn.Module]:
             if any(map(has_run, module.modules())):
                 for child in module.children():
                     yield from idle(child)
-            elif any(True for _ in module.parameters()):
+            elif any(True for _ in weights_of(module)):
                 yield module
 
         paths = (places.known_path(part) for model in places.models() for part in idle(model))

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 
 from shapelog._torch import internals
+from shapelog._torch.tensors import weights_of
 from shapelog.capture.recorder.memory import Peaks, PeakWatch
 from shapelog.capture.recorder.origin import optimizer_key, running_modules
 from shapelog.capture.recorder.rows import Site
@@ -58,7 +59,7 @@ class Steps(StepCounter):
         # Activation checkpointing runs modules again during the backward pass.
         if len(running_modules()) > 1 or internals.graph_task_id() != -1:
             return
-        if next(module.parameters(), None) is not None:
+        if next(weights_of(module), None) is not None:
             self.returned(id(module))
         elif not self._has_weights:  # or it is a loss or a transform, which a step may repeat
             self.returned(id(type(module)))
