@@ -182,7 +182,7 @@ class _Estimator:
             speedup=speedup,
         )
         peak, reserved = found.gpu_peak_bytes, found.gpu_reserved_bytes
-        is_elsewhere = card != card_named(run["gpu"])
+        is_elsewhere = card != card_named(run["gpu"]) and card.name != run["gpu"]
         applies = {
             _TRAINING: training,
             _DATASHEET: fitted_key(card) is None,

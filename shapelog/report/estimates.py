@@ -43,7 +43,7 @@ def estimate_table(estimates: Sequence[Estimate]) -> list[str]:
 
 
 def _estimate_cells(found: Estimate) -> dict[str, Any]:
-    high = duration(found.high_us) if found.is_whole else "?"
+    high, more = (duration(found.high_us), "") if found.is_whole else ("?", "+?")
     return {
         "model": found.model,
         "mode": found.mode,
@@ -52,9 +52,9 @@ def _estimate_cells(found: Estimate) -> dict[str, Any]:
         "length": found.seq_len,
         "TP": found.tp,
         "card": found.card,
-        "time": duration(found.time_us) + ("" if found.is_whole else "+?"),
+        "time": duration(found.time_us) + more,
         "interval": f"{duration(found.low_us)}-{high}",
-        "wall": duration(found.wall_us),
+        "wall": duration(found.wall_us) + more,
         "GiB": _gib(found.gpu_peak_bytes) or "?",
         "reserved": _gib(found.gpu_reserved_bytes),
         "fits": {True: "yes", False: "no", None: "?"}[found.fits],
@@ -73,8 +73,8 @@ def _remarks(found: Estimate) -> str:
     if found.comm_us:
         parts.append(f"collectives {duration(found.comm_us)}")
     if found.tokens_per_s:
-        parts.append(f"{found.tokens_per_s:,.0f} tokens/s")
-    if found.mfu:
+        parts.append(f"{'' if found.is_whole else 'under '}{found.tokens_per_s:,.0f} tokens/s")
+    if found.mfu and found.is_whole:
         parts.append(f"MFU {found.mfu:.1%}")
     if found.launch_bound:
         parts.append("launch-bound")

@@ -91,6 +91,13 @@ def test_a_backward_row_holds_both_passes_wherever_the_work_is(replay):
     assert rows[1]["verdict"]
 
 
+def test_the_total_of_both_passes_leaves_nothing_out(replay, cli):
+    glu_step()
+    flags = "--phase", "forward,backward", "--impl", "aten", "--impl", "training.py:early"
+    printed = cli("replay", "fused.glu", "--logs", "log.parquet", "--in-process", *flags).out
+    assert "overall" in printed and "covers only" not in printed
+
+
 def test_half_of_a_training_kernel_gets_no_verdict(replay):
     glu_step()
     names = "early", "late", "glu", "forward_only"

@@ -75,6 +75,20 @@ def test_a_compiled_script_logs_inductors_kernels_and_diff_says_what_they_fused(
     assert "fused:" in (printed := cli("diff", eager, compiled).out) and "tanh" in printed
 
 
+def test_a_compiled_optimizer_runs_as_inductors_kernels(tmp_path):
+    script = (
+        "import torch\n"
+        "model = torch.nn.Linear(256, 256, device='cuda')\n"
+        "update = torch.compile(torch.optim.Adam(model.parameters()).step)\n"
+        "for _ in range(3):\n"
+        "    model(torch.ones(8, 256, device='cuda')).sum().backward()\n"
+        "    update()\n"
+    )
+    rows = pd.read_parquet(record(tmp_path, script, "logs")).query("count > 0")
+    assert "inductor" in set(rows.family) and "foreach" not in set(rows.family)
+    assert set(rows.steps) == {1}
+
+
 def test_collectives_are_priced_by_their_group_and_hide_behind_the_kernels(tmp_path):
     logs = [record(tmp_path, SHARDED, size, "--world-size", size) for size in ("8", "64")]
     one_node, several = (next(shapelog.estimate(folder).itertuples()) for folder in logs)

@@ -117,3 +117,31 @@ def test_the_peak_tf32_and_an_early_end(cli):
     assert (found.status, row["fits"], row["caveats"]) == (1, None, ["partial"])
     assert row["gpu_peak_bytes"] == 16 << 30
     assert row["by_family"]["gemm"] == pytest.approx(18_000 + 3_000, rel=0.1)
+
+
+GROWING = """
+import os, sys, torch
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{sys.argv[1]}"
+for gib in 1, 2, 3, 4:
+    torch.ones(gib << 30, dtype=torch.uint8, device="cuda")
+"""
+
+
+@pytest.mark.parametrize(("expands", "reserved_gib"), [(False, 1 + 2 + 3 + 4), (True, 4)])
+def test_reserved_memory_follows_the_scripts_allocator_settings(cli, expands, reserved_gib):
+    Path("growing.py").write_text(GROWING)
+    assert cli("record", "--device", "sim:h100", "growing.py", expands).status == 0
+    [row] = cli("estimate", "--json").rows
+    assert row["gpu_reserved_bytes"] == pytest.approx(reserved_gib << 30, rel=0.01)
+
+
+def test_a_module_may_give_parameters_another_meaning(cli):
+    Path("learner.py").write_text(
+        "import torch\n"
+        "class Learner(torch.nn.Linear):\n"
+        "    def parameters(self): return [self.weight]\n"
+        "Learner(512, 512, bias=False, device='cuda')(torch.ones(8, 512, device='cuda'))"
+    )
+    assert cli("record", "--device", "sim:h100", "learner.py").status == 0
+    held = [row for row in cli("explain", "--json").rows if row.get("kind") == "weights"]
+    assert sum(row["bytes"] for row in held) == 4 * 512 * 512

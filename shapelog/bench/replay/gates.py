@@ -7,7 +7,8 @@ from shapelog._util.spelling import setting
 from shapelog._util.text import percent, plural
 from shapelog.bench.replay import stats
 from shapelog.bench.replay.compare import Comparison
-from shapelog.bench.replay.outcomes import CHECK_FAILED, Checked, Reason, Status
+from shapelog.bench.replay.outcomes import CHECK_FAILED, Checked, Status
+from shapelog.bench.replay.passes import with_their_forwards
 from shapelog.bench.replay.results import Result
 from shapelog.bench.replay.stats import Verdict
 from shapelog.bench.replay.totals import by_position, regressions
@@ -29,18 +30,14 @@ def tripped_gates(replay: "Replay", results: Sequence[Result]) -> list[str]:
     if gate is None:
         return tripped
     judged = [result for result in results if _was_judged(result, settings.fail_slower)]
-    with_backward = {(r.position, r.training_id) for r in judged if r.with_forward}
+    have_verdicts = set(map(id, with_their_forwards(judged, results)))
 
     def was_compared(result: Result) -> bool:
         was_checked = result.checked not in (None, Checked.NONE)
         if settings.check_only or result.status is Status.WRONG:
             return was_checked
         needs_check = replay.impls[result.position].traits.is_users
-        has_verdict = _was_judged(result, settings.fail_slower) or (
-            result.reason == Reason.ONE_PASS
-            and (result.position, result.training_id) in with_backward
-        )
-        return has_verdict and (was_checked or not needs_check)
+        return id(result) in have_verdicts and (was_checked or not needs_check)
 
     tripped += _too_slow(results, settings.fail_slower)
     if not any(map(was_compared, results)):

@@ -38,7 +38,7 @@ class Reason(StrEnum):
     BASELINE_VARIES = "cannot be checked: the baseline's own result varies"
     NOT_JUDGED = "not judged"
     NO_BASELINE = "with no verdict, as the baseline was not timed"
-    ONE_PASS = "a kernel with its own backward pass gets its verdict on the backward row"
+    ONE_PASS = "with no verdict, as a kernel with its own backward pass gets one for both passes"
     SIMULATED = "a simulated process gives no times, so it can only check"
     TOO_SLOW = "Triton's interpreter would take too long"
     TOO_LARGE = "it needs more memory than this machine can spare"

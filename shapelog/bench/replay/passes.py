@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from shapelog.bench.replay.outcomes import Reason
 from shapelog.core.ops import family_of
 from shapelog.core.ops.regions import backward_of, is_backward
 from shapelog.core.signature import Signature, TensorSpec
@@ -31,6 +32,13 @@ def training_id(signature: Signature) -> str | None:
         bool(arguments.get("dropout_p")),
     )
     return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
+
+
+def with_their_forwards(judged: Sequence["Result"], results: Sequence["Result"]) -> list["Result"]:
+    """`judged`, and the forward rows among `results` whose verdict is that of one of them."""
+    passes = {(row.position, row.training_id) for row in judged if row.with_forward}
+    waiting = (row for row in results if row.reason == Reason.ONE_PASS)
+    return [*judged, *(row for row in waiting if (row.position, row.training_id) in passes)]
 
 
 def counted_once(results: Sequence["Result"]) -> list["Result"]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shapelog.bench.replay.passes import counted_once
+from shapelog.bench.replay.passes import counted_once, with_their_forwards
 from shapelog.bench.replay.results import Result
 from shapelog.bench.replay.stats import Verdict
 
@@ -53,6 +53,7 @@ def total(own: Sequence[Result], baselines: Sequence[Result]) -> Total | None:
     def flops(chosen: Sequence[Result]) -> int:
         return sum(result.count * (result.flops or 0) for result in chosen)
 
+    compared = with_their_forwards(compared, own)
     return Total(
         overall=before.total() / after.total(),
         by_model={model: before[model] / after[model] for model in before},
