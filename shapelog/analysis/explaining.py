@@ -84,10 +84,10 @@ def explain_run(path: Path, selection: Selection, on: Card | None) -> Explanatio
 
 def explanation_of(selected: Selected, patterns: Selected | None, on: Card | None) -> Explanation:
     """Both selections hold one run, with its origins."""
-    (estimate,), notes = estimate_runs(selected, [on] if on else [], {}, None)
     card = on or card_named(selected.rows["gpu"][0].as_py())
-    assert card is not None
     selected, patterns = replace(selected, card=card), patterns and replace(patterns, card=card)
+    (estimate,), notes = estimate_runs(selected, [on] if on else [], {}, None)
+    assert card is not None
     sites = sites_of(selected)
     computing = (site for site in sites if site.family != "collective" and site.us)
     lines = grouped(computing, lambda site: (site.place, site.phase))

@@ -28,6 +28,11 @@ class Site:
     us: float  # of them all
     parse: Callable[[], Signature]
 
+    @property
+    def line(self) -> str | Place:
+        """What one change mends, in every module that runs it."""
+        return self.place.source or self.place
+
     @cached_property
     def signature(self) -> Signature:
         return self.parse()

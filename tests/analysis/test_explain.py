@@ -93,3 +93,17 @@ def test_time_and_memory_add_up_to_the_estimate():
 def test_several_runs_are_listed_and_not_explained(cli):
     found = cli("explain", "--logs", "reference", "--models", "llama3_8b", "--mode", "train")
     assert found.status == 2 and found.err.count("llm/llama3_8b/train") > 1
+
+
+def bundled_advice(model, kind):
+    found = shapelog.explain("reference", models=model, mode="train")
+    return found.query("section == 'advice' and kind == @kind")
+
+
+def test_a_line_that_several_modules_run_is_named_once():
+    assert bundled_advice("hf_T5", "attention").source.str.contains("t5.py").tolist() == [True]
+
+
+def test_autograds_own_copy_is_blamed_on_the_in_place_op():
+    texts = bundled_advice("mobilenet_v2", "copy").text
+    assert len(texts) and texts.str.contains("out-of-place").all()

@@ -1,5 +1,6 @@
 """What the rules of advice are given, and what they give."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from shapelog.core.signature import Signature
 from shapelog.costmodel.calls import Array
 from shapelog.query.regions import workload_of_calls
 from shapelog.query.select import Selected
+
+_LEAST_SHARE = 0.02  # of the step's time in kernels
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Step:
     def time_us(self) -> float:
         return total_us(site for site in self.sites if site.family != "collective")
 
+    @functools.cached_property
+    def least_saving_us(self) -> float:
+        """A smaller one is within the model's error."""
+        return _LEAST_SHARE * self.time_us
+
     def unclaimed(self, *families: str) -> Iterator[Site]:
         """Of these families, or of all."""
         sites = (site for site in self.sites if site not in self.claimed)
@@ -47,6 +55,7 @@ class Step:
         now_us = self.selected.times.estimated_us
         return float(sum(site.us * (1 - better_us[site.row] / now_us[site.row]) for site in sites))
 
-    def price_us(self, *calls: Signature) -> float:
-        """Of calls that the program would make instead."""
-        return float(workload_of_calls(list(calls)).time_us(self.card).sum())
+    def price_us(self, calls: list[tuple[Signature, float]]) -> float:
+        """Of calls that the program would make instead, each so many times."""
+        each_us = workload_of_calls([call for call, _ in calls]).time_us(self.card)
+        return float(each_us @ [count for _, count in calls])

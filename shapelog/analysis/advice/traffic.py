@@ -1,5 +1,6 @@
 """Advice on the kernels that only move memory: what could be fused, and what need not be copied."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from shapelog.analysis.advice.finding import Finding, Step
@@ -13,6 +14,7 @@ _REMEDIES = {"fused.rms_norm": "Call F.rms_norm, or wrap it in torch.compile"}
 _CONTAINS_ANOTHER = "fused.linear_cross_entropy"
 _FEWEST_CHAINED = 3  # elementwise kernels on one line
 _COPIES = ("aten.clone.default", "aten.repeat.default")
+_LARGE_COPY_BYTES = 1 << 17
 _CAST = "aten._to_copy.default"
 
 
@@ -54,27 +56,38 @@ def unfused_lines(step: Step) -> Iterator[Finding]:
         if site.phase != "optimizer" and (site.family != "copy" or site.op == _CAST)
     )
     on_gpu = (site for site in fusible if site.family == "pointwise" or _stays_on_gpu(site))
+    chains: dict[object, list[Site]] = defaultdict(list)
+    fused: dict[object, list[tuple[Signature, float]]] = defaultdict(list)
+    kernels: dict[object, int] = {}
     for (place, size), own in grouped(on_gpu, lambda s: (s.place, elements(s))).items():
         forward = [site for site in own if site.phase != "backward"]
         chained = [site for site in forward if site.family == "pointwise"]
         runs = min((site.count for site in chained), default=0)
         if place.source and runs and sum(site.count for site in chained) >= _FEWEST_CHAINED * runs:
-            step.claimed.update(own)
             tensor_bytes = size * min(site.signature.output_tensors[0].itemsize for site in chained)
             # One kernel reads and writes a tensor. Backward, it also reads the gradient.
-            fused = [copy_of(n * tensor_bytes) for n in (2, 3)][: 1 + (len(own) > len(forward))]
-            kernels = round(sum(site.count for site in forward) / runs)
-            text = f"This line runs as {kernels} kernels. {_COMPILE}, or use a fused op."
-            yield Finding("fusion", place, total_us(own) - runs * step.price_us(*fused), text)
+            passes = (2, 3) if len(own) > len(forward) else (2,)
+            fused[place.source] += [(copy_of(n * tensor_bytes), runs) for n in passes]
+            chains[place.source] += own
+            kernels[place.source] = round(sum(site.count for site in forward) / runs)
+    for line, own in chains.items():
+        step.claimed.update(own)
+        if total_us(own) > step.least_saving_us:  # pricing is slow, and lines are many
+            saving_us = total_us(own) - step.price_us(fused[line])
+            text = f"This line runs as {kernels[line]} kernels. {_COMPILE}, or use a fused op."
+            yield Finding("fusion", costliest_place(own), saving_us, text)
 
 
 def copies(step: Step) -> Iterator[Finding]:
     """A cast counts only if it is undone, and none that autocast makes does."""
     on_gpu = [s for s in step.unclaimed("copy") if s.phase != "optimizer" and _stays_on_gpu(s)]
-    clones = (site for site in on_gpu if site.op in _COPIES)
-    for place, own in grouped(clones, lambda site: site.place).items():
+    clones = (site for site in on_gpu if site.op in _COPIES and _is_large(site.signature))
+    in_place = {site.place for site in step.sites if "_." in site.op and site.family == "pointwise"}
+    for own in grouped(clones, lambda site: site.line).values():
         if forward := [site for site in own if site.phase != "backward"]:
-            yield Finding("copy", place, total_us(own), _copy_text(forward[0].signature))
+            largest = max(forward, key=lambda site: site.us)
+            text = _copy_text(largest.signature, largest.place in in_place)
+            yield Finding("copy", costliest_place(own), total_us(own), text)
     is_amp = step.selected.rows["precision"][0].as_py() == "amp"
     computing = {site.place for site in step.sites if site.family != "copy"} if is_amp else set()
     casts = (site for site in on_gpu if site.op == _CAST and site.place not in computing)
@@ -88,6 +101,11 @@ def copies(step: Step) -> Iterator[Finding]:
             yield Finding("copy", costliest_place(own), total_us(own), text)
 
 
+def _is_large(copy: Signature) -> bool:
+    """A small one costs only its launch, and is as a rule made within one of torch's functions."""
+    return copy.footprint >= _LARGE_COPY_BYTES
+
+
 def _stays_on_gpu(site: Site) -> bool:
     tensors = *site.signature.input_tensors, *site.signature.output_tensors
     return bool(site.signature.output_tensors) and all(t.device == "cuda" for t in tensors)
@@ -97,12 +115,14 @@ def _dtypes(cast: Signature) -> tuple[str, str]:
     return cast.input_tensors[0].dtype, cast.output_tensors[0].dtype
 
 
-def _copy_text(copy: Signature) -> str:
+def _copy_text(copy: Signature, then_in_place: bool) -> str:
     source, result = copy.input_tensors[0], copy.output_tensors[0]
     subject = f"{result.dtype}[{','.join(map(str, result.shape))}]"
     if 0 in (source.strides or ()) or result.numel > source.numel:
         return f"A tensor is repeated into {subject}. Broadcast it, or pass enable_gqa=True."
     if source.significant_strides == result.significant_strides:
+        if then_in_place:
+            return f"{subject} is copied and then changed in place. Use the out-of-place op."
         return f"{subject} is copied as it is. Drop the clone, unless one of the two is changed."
     return (
         f"{subject} is copied into another layout, as by contiguous() or reshape(). "

@@ -9,7 +9,7 @@ from shapelog.analysis.explaining import explanation_of
 from shapelog.core.cards import card_named
 from shapelog.query.select import Selected
 
-_MOST_RUNS = 200
+_MOST_RUNS = 400
 _FEW_RUNS = 8  # among more than these, a run that has no source lines is not worth the wait
 
 
