@@ -22,7 +22,8 @@ _DEVICE_LIMIT = re.compile(
     r"not implemented for|not supported on CPU|mixed dtype|expected scalar type|Could not run"
     # CUDA's flash, cuDNN and efficient attention, given a dtype that they lack.
     r"|only support fp16 and bf16|only supports float16 and bfloat16|no kernel found to launch"
-    r"|Invalid scaling configuration"  # the CPU's fp8 product, given a scale for each block
+    # The CPU's fp8 product, given a scale for each block or row.
+    r"|Invalid scaling configuration|only supports per-tensor scaling"
 )
 _NO_KERNEL = re.compile(r"not implemented for '|Could not run '")
 _CARD_LACKS = re.compile(

@@ -235,3 +235,10 @@ def hints(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
         return size if isinstance(size, int) else int(size.node.hint or 1)
 
     return list(map(hint, tensor.shape)), list(map(hint, tensor.stride()))
+
+
+def allow_recompiles(count: int) -> None:
+    """Of one function. Beyond its limit, torch would run the function eagerly."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, count)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, count)

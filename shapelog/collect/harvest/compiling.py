@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module, ModuleList
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from shapelog._torch.inductor import allow_recompiles
 from shapelog._torch.tensors import weights_of
 
 _FEWEST_LAYERS = 4  # of one class, for them to be compiled one by one
@@ -41,6 +42,7 @@ def compile_models(prepare: Callable[[], Any], step: Callable[[], Any]) -> None:
             from shapelog.collect.suites.llm.cache import hide_layer_numbers
 
             hide_layer_numbers(layers)
+            allow_recompiles(len(layers))  # in case they all differ
             _compile_the_rest(model, layers)
 
 

@@ -1,8 +1,7 @@
 """Expert layers as grouped products, with a routing that stands in for a trained router's."""
 
-import functools
 import inspect
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def route_dense_experts(network: Any) -> None:
         if type(block).__name__ == "Llama4TextMoe":
             block.experts = RoutedExperts(SimpleNamespace(), block.experts)
             private.choose_grouped_products(block.experts)
-            block.forward = functools.partial(_scale_then_route, block)
+            block.forward = MethodType(_scale_then_route, block)
 
 
 def _scale_then_route(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Training in fp8. The weights stay in bf16, and are quantized by row at each use."""
 
-import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def convert_for_training(network: Any) -> set[str]:
     for linear, _ in linear_layers(network, FP8_BLOCKS):
         converted.append(isinstance(linear, torch.nn.Linear) and _is_aligned(linear.weight))
         if converted[-1]:
-            linear.forward = functools.partial(_linear, linear)
+            linear.forward = MethodType(_linear, linear)
     for layer in expert_layers(network):
         weights = [getattr(layer, name) for name in projection_names(layer)]
         converted.append(all(map(_has_grouped_kernel, weights)))

@@ -1,7 +1,7 @@
 """RMSNorm as one kernel. transformers' own takes eight, which in decoding are mostly latency."""
 
 import copy
-import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,12 +20,17 @@ def use_fused_norms(network: Any) -> None:
             if (kind := (type(norm), norm.weight.shape)) not in offsets:
                 offsets[kind] = _offset(norm, eps)
             if (offset := offsets[kind]) is not None:
-                norm.forward = functools.partial(_normalize, norm, eps, offset)
+                norm.rms_settings = eps, offset
+                norm.forward = MethodType(_forward, norm)  # a partial would be compiled apart
 
 
-def _normalize(norm: Any, eps: float, offset: int, x: Tensor, *others: Any, **named: Any) -> Tensor:
+def _forward(norm: Any, x: Tensor, *others: Any, **named: Any) -> Tensor:
     if others or named or x.shape[-1:] != norm.weight.shape:  # such as a gate
         return type(norm).forward(norm, x, *others, **named)
+    return _normalize(norm, x, *norm.rms_settings)
+
+
+def _normalize(norm: Any, x: Tensor, eps: float, offset: int) -> Tensor:
     return F.rms_norm(x, norm.weight.shape, norm.weight + 1 if offset else norm.weight, eps)
 
 
@@ -37,7 +42,7 @@ def _offset(norm: Any, eps: float) -> int | None:
         x = torch.linspace(-1, 4, 2 * width).view(1, 2, width)
         try:
             expected = trial.forward(x)
-            results = [_normalize(trial, eps, offset, x) for offset in (0, 1)]
+            results = [_normalize(trial, x, eps, offset) for offset in (0, 1)]
             return [torch.allclose(y, expected, atol=1e-5) for y in results].index(True)
         except (ValueError, TypeError, RuntimeError):
             return None
