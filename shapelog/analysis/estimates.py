@@ -42,7 +42,7 @@ _RUN_COLUMNS = (
 )
 
 # What a note says of the runs that it applies to. `{}` stands for those runs.
-_TRAINING = "the interval is wide for {}: no training step was in the fit"
+_TRAINING = "the estimate is less certain for {}, as the cost model was fitted to no training step"
 _DATASHEET = "the interval is wide for {} on a card that is known only by its datasheet"
 _LACKS_DTYPE = "a card has no rate for the dtype of some GEMMs in {}, so they get its bf16 rate"
 _LAUNCH_BOUND = (
@@ -61,7 +61,7 @@ _CACHED = (
 _GUESSED = "the interval is wide for {}: some ops have no rule, and go by their tensors alone"
 _NO_STEPS = "no step was seen in {}, so the time is that of the whole log"
 _OUTSIDE_STEPS = "the time of {} leaves out the calls outside its steps, such as set-up"
-_OTHER_DEVICE = "{} came from another device, where torch may have picked other ops"
+_OTHER_DEVICE = "torch may pick other ops for {} on a card other than the one in the log"
 _PIPELINE = "{} is one stage of a pipeline, whose waits for other stages are not in the wall time"
 _NETWORK = "the links between nodes are priced by their datasheet alone in {}"
 _NO_CARD = "left out {} with no known card; name one to estimate on"

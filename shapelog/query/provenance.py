@@ -15,7 +15,8 @@ def provenance_notes(rows: pa.Table) -> list[str]:
     runs = rows.select(columns).group_by(columns, use_threads=False).aggregate([]).to_pylist()
     notes = []
     if simulated := sum(run["execution"] == "simulated" for run in runs):
-        notes.append(f"{simulated} of the {len(runs)} selected runs were simulated")
+        some = f"{simulated} of the {len(runs)} selected runs were"
+        notes.append(f"{some if len(runs) > 1 else 'this run was'} simulated")
     for run in runs:
         run["ops"] = run["run"].partition(OPS_MARK)[2]
     for key, kind, name in (

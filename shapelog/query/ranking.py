@@ -91,9 +91,7 @@ def most_important(
     for family, cause in (("view", "run no kernel"), ("collective", "need other GPUs")):
         is_one = pc.equal(calls.rows["family"], family)
         if count := calls.any_row(is_one).sum() - candidates.any_row(is_one).sum():
-            notes.append(
-                f"left out {plural(count, family)}, as they {cause}; add `{family}` to OPS"
-            )
+            notes.append(f"left out {plural(count, family)}, as they {cause}; name `{family}` too")
     chosen = ranking
     if cover is not None:
         if candidates.any_row(lists_hold(calls.rows["caveats"], [Caveat.INCOMPLETE])).any():

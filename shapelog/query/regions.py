@@ -42,7 +42,7 @@ def in_wanted_phase(
     is_forward = pc.equal(regions["phase"], "forward")
     notes = []
     if pc.any(pc.and_not(by_name, is_forward)).as_py():
-        notes.append(f"these are forward passes; {setting('phase', 'backward')} selects the others")
+        notes.append(f"left out any backward passes; {setting('phase', 'backward')} selects them")
     return regions.filter(pc.or_(pc.and_(by_name, is_forward), by_id)), notes
 
 

@@ -47,8 +47,9 @@ def meet_conditions(path: Path, rows: pa.Table, where: str) -> tuple[pa.Array, l
     if set(pc.unique(untested["family"]).to_pylist()) & set(_SIZED_FAMILIES):
         known.update(STORED_SIZES)  # the name may be right, and only the sizes missing
     names = [name for condition in conditions for name in condition.names]
-    for name in names:
-        if name not in known:
+    keys = [name if name in known else name.lower() for name in names]  # tables say M, N and K
+    for name, key in zip(names, keys, strict=True):
+        if key not in known:
             hint = f"only {', '.join(_SIZED_FAMILIES)} and ops with a cost rule have sizes"
             raise UnknownSize(str(unknown("size", name, sorted(known), hint)))
 
@@ -57,7 +58,7 @@ def meet_conditions(path: Path, rows: pa.Table, where: str) -> tuple[pa.Array, l
         named = dict(zip(names, values, strict=True))
         return all(condition.holds(named) for condition in conditions)
 
-    passes = [all_hold(*map(row.get, names)) for row in sizes]
+    passes = [all_hold(*map(row.get, keys)) for row in sizes]
     notes = [_untested_note(untested)] if untested.num_rows and conditions else []
     return pa.array(passes, pa.bool_()), notes
 

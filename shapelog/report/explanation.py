@@ -7,6 +7,7 @@ from shapelog._util.text import duration, percent, printable, table, wrap
 from shapelog.analysis.explaining import Explanation
 from shapelog.core.ops.brief import brief, short_op
 
+_NO_MODULE = "(outside any module)"
 _MOST_ROWS = 5  # of each table, so that all fit on one screen
 _MOST_HOLDERS = 3
 _KINDS = "weights", "gradients", "optimizer", "activations", "other"
@@ -37,7 +38,7 @@ def _time(found: Explanation) -> list[str]:
     lines = []
     outside = {"optimizer": "(the optimizer)"}
     by_module = (
-        (_in_model(place.module or outside.get(phase or "")), us)
+        (_in_model(place.module or outside.get(phase or "", _NO_MODULE)), us)
         for place, phase, us in found.times
     )
     by_line = (
@@ -45,7 +46,7 @@ def _time(found: Explanation) -> list[str]:
     )
     for title, amounts in (("time by module", by_module), ("time by line", by_line)):
         rows = [[duration(us), percent(us, found.time_us), name] for name, us in _greatest(amounts)]
-        if any(name != "-" for *_, name in rows):
+        if any(name not in ("-", _NO_MODULE) for *_, name in rows):
             lines += table(["time", "share", title], rows, ["time", "share"], [title])
     return lines
 

@@ -34,7 +34,7 @@ def _cells(status: RunStatus) -> dict[str, object]:
     card_keys = {card.name: key.upper() for key, card in CARDS.items()}
     return {
         "model": status.model,
-        "mode": status.mode,
+        "mode": " ".join(filter(None, (status.mode, "compiled" * bool(status.compile_seconds)))),
         "status": status.status,
         "precision": status.precision,
         "batch": status.batch_size,

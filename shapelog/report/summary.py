@@ -52,7 +52,7 @@ def _counts(impls: Sequence[Sequence[Result]], check_only: bool, markdown: bool)
         text = f"{len(done):,} of {plural(len(own), 'signature')}, {calls} of calls."
         if reduced := [result for result in own if result.checked is Checked.REDUCED]:
             time = percent(*(sum(r.time_share or 0 for r in rows) for rows in (reduced, own)))
-            text += f" {len(reduced):,}, with {time} of the time, got a reduced check."
+            text += f" Checked at a smaller size: {len(reduced):,} ({time} of the time)."
         return f"{'Checked' if check_only else 'Timed'} {text}{_trouble(own)}"
 
     counts = list(map(count, impls))

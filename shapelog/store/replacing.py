@@ -87,7 +87,7 @@ def store_run(folder: Path, run: Run, entries: Sequence[Entry], force: bool = Fa
         named = with_free_name(folder, run)
         path, notes = _path(folder, named), []
         if named.name != run.name:
-            notes.append(f"another source's run is named {run.name}, so this is {named.name}")
+            notes.append(f"kept {run.name} of another command line; this is {named.name}")
         ops = {entry.signature.op for entry in entries}
         rivals = [earlier for earlier in _from_source(folder, run) if _overlap(earlier, run, ops)]
 

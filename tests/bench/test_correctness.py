@@ -401,3 +401,19 @@ def test_an_op_that_refuses_a_wider_dtype_is_its_own_reference(monkeypatch):
     signature = call_of(aten.mm.default, X, X.clone())
     monkeypatch.setattr(Call, "run", refuse)
     is_wrong(judge(signature, lambda a, b: a @ b * 1.01), "off by")
+
+
+@pytest.mark.parametrize(
+    ("op", "others", "right", "wrong"),
+    [
+        (aten.pow.Tensor_Scalar, [2], lambda x, _: x * x, lambda x, _: x * x.abs()),
+        (aten.pow.Tensor_Scalar, [-1], lambda x, _: 1 / x, lambda x, _: 1 / x.abs()),
+        (aten.reciprocal.default, [], lambda x: 1 / x, lambda x: 1 / x.abs()),
+        (aten.div.Tensor, [X.clone()], lambda x, y: x * (1 / y), lambda x, y: x / y.abs()),
+        (aten.log1p.default, [], torch.log1p, lambda x: x.abs().log1p()),
+    ],
+)
+def test_a_kernel_that_drops_a_sign_is_wrong(op, others, right, wrong):
+    signature = call_of(op, X, *others)
+    passes(judge(signature, right))
+    is_wrong(judge(signature, wrong))

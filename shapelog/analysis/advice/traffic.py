@@ -32,7 +32,7 @@ def unfused_patterns(step: Step) -> Iterator[Finding]:
         saving_us = sum(site.count * each_us[site.signature.id] for site in own)
         forward = next((site for site in own if site.phase == "forward"), own[0])
         text = (
-            f"{op} runs as {len(_kernels(forward.signature))} kernels. "
+            f"{op}, around this line, runs as {len(_kernels(forward.signature))} kernels. "
             f"{_REMEDIES.get(op, _COMPILE)}; `shapelog replay {op}` checks a kernel of your own."
         )
         yield Finding("fusion", costliest_place(own), saving_us, text)

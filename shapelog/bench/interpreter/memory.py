@@ -150,7 +150,7 @@ class Memory:
             at = (low if low < operand.base else high) - operand.base
             hint = ", as when an offset overflows int32" if at < -(1 << 20) else ""
             raise located(
-                f"it {verb} byte {at:,} of `{operand.name}`, which has {operand.size:,}{hint}"
+                f"it {verb} byte {at:,} of `{operand.name}`, which has {operand.size:,} bytes{hint}"
             )
         return [(operand, chosen, (addresses - operand.base) >> dtype.itemsize.bit_length() - 1)]
 

@@ -37,7 +37,7 @@ def read_credit(path: Path) -> Credit:
     if faults := [*_faults(own), *_timing_faults(saved, baselines, compared)]:
         causes, remedies = zip(*faults, strict=True)
         raise ShapeLogError(
-            f"{own[0].impl} in {path} gets no speed-up, as it {', and '.join(causes)}; "
+            f"{own[0].impl} in {path} cannot go into an estimate, as it {', and '.join(causes)}; "
             f"{', and '.join(remedies)}"
         )
     if not compared:

@@ -64,6 +64,8 @@ class Schedule:
         for place, cost in zip(cheapest_first, least, strict=True):
             uncharged = self._any_size.uncharged
             found = self._check(place, budget.begin(), cost)
+            if any(is_over_budget(each.reason) for each in found):  # it may need its full size
+                cost = self._checking_cost(signatures[place])
             budget.end(cost, self._any_size.uncharged - uncharged)
             replay.seconds_needed = max(replay.seconds_needed, budget.needed)
             timed = untimed[place]

@@ -59,6 +59,8 @@ def attempt(job: Job, method: str, recording: Recording) -> Recorded | Failure:
                 if request.compile:
                     workload.prepare = torch.compiler.set_stance("force_eager")(workload.prepare)
                     compile_models(workload.prepare, workload.step)
+                    gc.collect()
+                    torch.cuda.empty_cache()  # of the eager step that found the models
                 if request.compile or not workload.is_warm:
                     workload.prepare()
                     workload.step()

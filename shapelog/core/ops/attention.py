@@ -223,7 +223,7 @@ SDPA = Family(
     columns=Columns(
         cells=_cells,
         brief=_brief,
-        legend={"H": "H: query/key heads; opt: causal, masked, dropout, window, packed"},
+        legend={"H": "H: query/key heads", "opt": "opt: causal, masked, dropout, window, packed"},
         text=("opt",),
         foldable=("B", "opt"),
     ),

@@ -6,15 +6,40 @@ from shapelog.rebuild.inputs import Draft, change, make_variance, positive, prob
 from shapelog.rebuild.tensors import assign
 
 
-@rule("log log2 log10 log1p sqrt rsqrt reciprocal pow lgamma digamma polygamma igamma igammac")
+@rule("log log2 log10 sqrt rsqrt lgamma digamma polygamma igamma igammac")
 @rule("poisson _standard_gamma* _sample_dirichlet multinomial special_zeta")
 def _positive_input(draft: Draft) -> None:
     change(draft, "self", positive)
 
 
-@rule("div addcdiv floor_divide remainder fmod xlogy special_xlog1py igamma igammac")
+@rule("xlogy special_xlog1py igamma igammac")
+def _positive_other(draft: Draft) -> None:
+    change(draft, "other", positive)
+
+
+@rule("log1p")
+def _above_minus_one(draft: Draft) -> None:
+    change(draft, "self", lambda values: torch.where(values > -0.9, values, -values))
+
+
+def _not_near_zero(values: torch.Tensor) -> torch.Tensor:
+    """They keep their signs, or a kernel that drops a sign would pass."""
+    return positive(values).copysign(values)
+
+
+@rule("pow reciprocal")
+def _base(draft: Draft) -> None:
+    exponent = draft.get("exponent", -1)
+    exponents = exponent if isinstance(exponent, list) else [exponent]
+    if not all(isinstance(power, int | float) and power % 1 == 0 for power in exponents):
+        change(draft, "self", positive)
+    elif min(exponents, default=0) < 0:
+        change(draft, "self", _not_near_zero)
+
+
+@rule("div addcdiv floor_divide remainder fmod")
 def _divisor(draft: Draft) -> None:
-    change(draft, "other tensor2", positive)
+    change(draft, "other tensor2", _not_near_zero)
     divisor = draft.get("other")
     if isinstance(divisor, torch.Tensor) and not divisor.is_floating_point():
         assign(divisor, divisor.masked_fill(divisor == 0, 1))
