@@ -1,7 +1,6 @@
 """`torch.profiler`'s Chrome traces, made with `record_shapes=True`."""
 
 import functools
-import json
 import math
 from collections import Counter
 from typing import Any
@@ -18,7 +17,7 @@ from shapelog.interop.gpu_time import GpuTime
 from shapelog.interop.inferring import with_outputs
 from shapelog.interop.literals import parse_literal
 from shapelog.interop.source import Parsed, expect, list_of, shape_and_strides
-from shapelog.interop.timeline import DESCRIPTIONS, Timeline
+from shapelog.interop.timeline import Timeline
 from shapelog.rebuild.resolve import overloads_of
 
 _LOST = Opaque("value that the trace left out")
@@ -63,7 +62,7 @@ class _Calls:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[tuple, Entry] = {}
         self.latest_dtypes: dict[tuple[int, ...], str] = {}  # by shape
 
     def read(self, event: Event) -> EventCall | None:
@@ -74,8 +73,8 @@ class _Calls:
 
     def entry(self, event: Event, op: OpOverload | None, phase: str) -> Entry:
         reader = _Reader(event, self.device, self.latest_dtypes)
-        described = list(map(event.data.get, DESCRIPTIONS))
-        key = json.dumps([event.name, phase, described, list(reader.list_dtypes.values())])
+        # The timeline gives equal descriptions one object.
+        key = event.name, phase, id(event.data), *reader.list_dtypes.values()
         if key not in self.entries:
             self.entries[key] = with_outputs(reader.entry(op, phase))
         signature = self.entries[key].signature

@@ -1,9 +1,10 @@
 """What the two kinds of profiler trace share: nested events, of which a mode sees one level."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from shapelog._torch import internals
 from shapelog._torch.internals import OpOverload
@@ -15,6 +16,8 @@ from shapelog.interop.binding import bind_triton
 from shapelog.interop.gpu_time import TracedKernel
 from shapelog.interop.source import BadItem
 from shapelog.rebuild.resolve import overloads_of
+
+T = TypeVar("T")
 
 _C_TYPES = {
     "float": "f32",
@@ -40,6 +43,7 @@ _C_TYPES = {
 }
 
 
+@functools.lru_cache(maxsize=256)
 def dtype_of(c_type: str) -> str | None:
     if c_type.startswith(("c10::Float8", "c10::Float4")):
         return short_dtype(c_type.removeprefix("c10::").lower())
@@ -55,20 +59,19 @@ class Event:
     data: dict[str, Any]
     form: Any  # equal for events with as many arguments, and tensors in the same places
     is_triton: bool = False
-    children: list["Event"] = field(default_factory=list)
-    kernels: list[TracedKernel] = field(default_factory=list)  # those that it launched itself
+    # Most events have neither, and a trace has millions. See `grown`.
+    children: Sequence["Event"] = ()
+    kernels: Sequence[TracedKernel] = ()  # those that it launched itself
     launches: int = 0  # of kernels, whether or not the trace saw them run
 
     @property
     def is_call(self) -> bool:
         if self.is_triton:
             return self.name.isascii() and self.name.isidentifier()
-        namespace, _, name = self.name.partition("::")
-        if not (namespace.isidentifier() and name.isidentifier()):
+        if not _names_an_op(self.name):
             return False
         # Autocast and vmap call the op again with other tensors, and that call is the real one.
-        is_repeated = any((c.name, c.form) == (self.name, self.form) for c in self.children)
-        return namespace not in ("profiler", "prim") and not is_repeated
+        return not any(c.name == self.name and c.form == self.form for c in self.children)
 
     def walk(self, into_calls: bool = True) -> Iterator["Event"]:
         """Itself and the events in it, in their order."""
@@ -76,19 +79,35 @@ class Event:
         while pending:
             event = pending.pop()
             yield event
-            pending += [c for c in reversed(event.children) if into_calls or not c.is_call]
+            if event.children:
+                pending += [c for c in reversed(event.children) if into_calls or not c.is_call]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_an_op(name: str) -> bool:
+    namespace, _, op = name.partition("::")
+    return namespace.isidentifier() and op.isidentifier() and namespace not in ("profiler", "prim")
+
+
+def grown(items: Sequence[T], item: T) -> list[T]:
+    """An event's children or kernels, with one more."""
+    if not isinstance(items, list):
+        return [item]
+    items.append(item)
+    return items
 
 
 def count_steps(root: Event) -> int | None:
     """The whole iterations in a trace, by the profiler's marks or else by its optimizers' steps."""
-    marks = [event for event in root.walk() if event.name.startswith("ProfilerStep#")]
+    ends = [e for e in root.walk() if e.name.startswith(("ProfilerStep#", "Optimizer.step#"))]
+    marks = [event for event in ends if not _is_optimizer_step(event)]
     # With accumulated gradients, a script may mark each batch, and only some of those end a step.
     updating = sum(any(map(_is_optimizer_step, mark.walk())) for mark in marks)
     if marked := updating or sum(any(event.is_call for event in mark.walk()) for mark in marks):
         return marked
     steps_by_optimizer = Counter(
         (step.name, repr([event.data.get("Input Dims") for event in step.children[-1:]]))
-        for step in filter(_is_optimizer_step, root.walk())
+        for step in filter(_is_optimizer_step, ends)
     )
     return min(steps_by_optimizer.values(), default=None)
 
@@ -106,13 +125,33 @@ class EventCall:
     entry: Callable[[str], Entry]  # given the phase
 
 
+@dataclass(slots=True)
+class _Tally:
+    """The calls of one entry that launched the same kernels."""
+
+    entry: Entry
+    kernels: tuple[str, ...] | None  # None if they were not timed
+    calls: int = 0
+    us: float = 0.0
+
+    def summed(self) -> Entry:
+        entry = replace(self.entry, count=self.calls)
+        if self.kernels is None:
+            return entry
+        return replace(entry, measured_us=self.us / self.calls, kernels=self.kernels)
+
+
 class CallFinder:
     """Finds each call once, at the level that a dispatch mode sees, and each kernel's one call."""
 
     def __init__(self, read: Callable[[Event], EventCall | None], is_timed: bool = False) -> None:
         self.read, self.is_timed = read, is_timed
-        self.entries: list[Entry] = []
         self.left_over: list[TracedKernel] = []
+        self._tallies: dict[tuple, _Tally] = {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [tally.summed() for tally in self._tallies.values()]
 
     def search(self, root: Event) -> None:
         pending = [(root, "forward", False)]
@@ -144,23 +183,30 @@ class CallFinder:
         kernels = [kernel for event in events for kernel in event.kernels]
         # As while a graph is captured, or when the trace ends before the GPU catches up.
         is_unseen = not kernels and any(event.launches for event in events)
-        if self.is_timed and not is_unseen:
-            entry = _with_time(entry, kernels)
-        self.entries.append(entry)
+        self._count(entry, kernels if self.is_timed and not is_unseen else None)
 
-    def _add_loose(self, kernels: list[TracedKernel], phase: str) -> None:
+    def _count(self, entry: Entry, kernels: list[TracedKernel] | None) -> None:
+        """`kernels` is None if the call was not timed."""
+        names = None if kernels is None else tuple(dict.fromkeys(k.name for k in kernels))
+        if (key := (id(entry), names)) not in self._tallies:
+            self._tallies[key] = _Tally(entry, names)
+        tally = self._tallies[key]
+        tally.calls += 1
+        for kernel in kernels or ():
+            tally.us += kernel.us
+
+    def _add_loose(self, kernels: Sequence[TracedKernel], phase: str) -> None:
         """Of the kernels that no call launched, Triton's are calls in their own right."""
         for kernel in kernels:
             if kernel.is_like_triton:
-                entry = bind_triton(kernel.name, (), phase, ("arguments", "kernel-only"))
-                self.entries.append(_with_time(entry, [kernel]))
+                self._count(_lone_launch(kernel.name, phase), [kernel])
             else:
                 self.left_over.append(kernel)
 
 
-def _with_time(entry: Entry, kernels: list[TracedKernel]) -> Entry:
-    names = tuple(dict.fromkeys(kernel.name for kernel in kernels))
-    return replace(entry, measured_us=sum((kernel.us for kernel in kernels), 0.0), kernels=names)
+@functools.lru_cache(maxsize=4096)
+def _lone_launch(name: str, phase: str) -> Entry:
+    return bind_triton(name, (), phase, ("arguments", "kernel-only"))
 
 
 def _is_wrapper(event: Event, reading: EventCall, is_timed: bool) -> bool:

@@ -12,7 +12,7 @@ from shapelog.core.caveats import Caveat
 from shapelog.core.run import Entry
 from shapelog.core.signature import Opaque, TensorSpec, Value, short_dtype, tensors_in
 from shapelog.interop.binding import bind, bind_triton
-from shapelog.interop.events import CallFinder, Event, EventCall, count_steps, dtype_of
+from shapelog.interop.events import CallFinder, Event, EventCall, count_steps, dtype_of, grown
 from shapelog.interop.source import BadItem, Parsed, expect, list_of, shape_and_strides
 from shapelog.rebuild.resolve import find_op
 
@@ -44,8 +44,8 @@ def tree_of(nodes: Iterable[Any]) -> Event:
     for key in sorted(events):
         parent = parents[key]
         has_parent = isinstance(parent, int) and parent in events and parent != key
-        siblings = events[parent].children if has_parent else root.children
-        siblings.append(events[key])
+        holder = events[parent] if has_parent else root
+        holder.children = grown(holder.children, events[key])
     return root
 
 

@@ -1,6 +1,8 @@
 """Finding a file's format from its content, and storing its calls as a run."""
 
+import contextlib
 import functools
+import gc
 import hashlib
 import itertools
 from collections import Counter
@@ -146,7 +148,8 @@ def _parse(file: IO[bytes], path: Path) -> Parsed:
                 check_size()
                 return tritonbench.read(_document(file))
             if _mentions(file, '"ph"', '"nodes"'):
-                return replace(_read_trace(_document(file)), is_trace=True)
+                with _without_collecting():
+                    return replace(_read_trace(_document(file)), is_trace=True)
         for module in (operatorbench, tunableop):
             if module.recognises(head):
                 check_size()
@@ -156,6 +159,18 @@ def _parse(file: IO[bytes], path: Path) -> Parsed:
         cause = f"this is not {error.encoding} text"
         raise BadItem(_undecodable_line(file), cause, "save the file as UTF-8") from error
     raise UnknownFormat(path)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would go over a trace's millions of events again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _mentions(file: IO[bytes], *words: str) -> bool:

@@ -1,5 +1,7 @@
 """A Chrome trace's flat records as a tree of events, each with the kernels that it launched."""
 
+import functools
+import marshal
 import math
 import sys
 from collections import Counter, defaultdict
@@ -7,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shapelog.interop.events import Event, dtype_of
+from shapelog.interop.events import Event, dtype_of, grown
 from shapelog.interop.gpu_time import TracedKernel
 from shapelog.interop.source import BadItem, expect, list_of
 
@@ -48,11 +50,10 @@ class Timeline:
         self.root = Event("", 0, {}, None)
         self.kernels: list[TracedKernel] = []
         self.us_by_device: Counter[str] = Counter()
-        self._shared: dict[str, Any] = {}
+        self._shared: dict[str | bytes, Any] = {}
         self._threads: defaultdict[tuple[str, str], list[_Op | _Span]] = defaultdict(list)
         self._launches: list[_Span] = []
         self._on_gpu: list[_Span] = []
-        self._by_external_id: dict[int | None, _Op] = {}
 
         for number, record in enumerate(records, start=1):
             try:
@@ -61,24 +62,23 @@ class Timeline:
                 raise BadItem(f"event {number}", error) from error
         self.uses_gpu = bool(self._launches or self._on_gpu)
         self._nest()
+        del self._threads, self._shared
         self._attach()
-        del self._threads, self._launches, self._on_gpu, self._by_external_id, self._shared
+        del self._launches, self._on_gpu
 
     def _add(self, record: dict, number: int) -> None:
         category = str(record.get("cat")).lower()
         if record.get("ph") != "X" or category not in _CATEGORIES:
             return
-        start, length = (float(str(record.get(key, f"no {key}"))) for key in ("ts", "dur"))
+        start, length = _time(record, "ts"), _time(record, "dur")
         if not math.isfinite(start + length):
             raise ValueError("its ts or dur is not a finite number")
         name = sys.intern(expect(record.get("name"), str, "its name"))
         args = expect(record.get("args") or {}, dict, "its args")
-        kinds = list_of(args.get("Input type", ()), str, "its Input type")
         thread = str(record.get("pid")), str(record.get("tid"))
         external_id = _link(args, "External id") or _link(args, "external id")
         if category in _OP_CATEGORIES:
-            data = self._share({key: args[key] for key in DESCRIPTIONS if key in args})
-            form = self._share([dtype_of(kind) is None for kind in kinds])
+            data, form = self._described(args)
             is_triton = args.get("kernel_backend") == "triton" or name.startswith("triton_")
             is_triton = is_triton and category != "user_annotation"
             op = _Op(
@@ -104,6 +104,14 @@ class Timeline:
         span.device = sys.intern(str(args.get("device", thread[0])))
         self._on_gpu.append(span)
 
+    def _described(self, args: dict[str, Any]) -> tuple[dict[str, Any], list[bool]]:
+        """An op's `data` and `form`, which equal ops share."""
+        data = {key: args[key] for key in DESCRIPTIONS if key in args}
+        if (key := marshal.dumps(data, 2)) not in self._shared:
+            kinds = list_of(args.get("Input type", ()), str, "its Input type")
+            self._shared[key] = data, [dtype_of(kind) is None for kind in kinds]
+        return self._shared[key]
+
     def _share(self, value: Any) -> Any:
         return self._shared.setdefault(repr(value), value)
 
@@ -123,18 +131,17 @@ class Timeline:
                     span.parent = open_ops[-1] if open_ops else self.root
                     continue
                 if open_ops:
-                    open_ops[-1].children.append(span)
+                    open_ops[-1].children = grown(open_ops[-1].children, span)
                 else:
                     outermost.append(span)
                 open_ops.append(span)
-                self._index(span)
-        self.root.children += sorted(outermost, key=_order)
+        self.root.children = sorted(outermost, key=_order)
 
-    def _index(self, op: _Op) -> None:
-        """Of the ops that share an id, the last one has it."""
-        earlier = self._by_external_id.get(op.external_id)
-        if op.external_id and (earlier is None or _order(earlier) < _order(op)):
-            self._by_external_id[op.external_id] = op
+    @functools.cached_property
+    def _by_external_id(self) -> dict[int | None, _Op]:
+        """Of the ops that share an id, the last one has it. Few traces need this."""
+        ops = (op for op in self.root.walk() if isinstance(op, _Op) and op.external_id)
+        return {op.external_id: op for op in sorted(ops, key=_order)}
 
     def _attach(self) -> None:
         by_correlation = {span.correlation: span for span in self._launches if span.correlation}
@@ -146,7 +153,7 @@ class Timeline:
             self.kernels.append(kernel)
             self.us_by_device[span.device] += span.length  # type: ignore[assignment]
             owner = self.root if kernel.is_from_graph else self._owner(span, launch)
-            owner.kernels.append(kernel)
+            owner.kernels = grown(owner.kernels, kernel)
         for launch in self._launches:
             if "LaunchKernel" in launch.name:
                 self._owner(launch, launch).launches += 1
@@ -160,6 +167,11 @@ class Timeline:
         if op and (launch is None or op.start <= launch.start <= op.start + op.length):
             return op
         return self.root
+
+
+def _time(record: dict[str, Any], key: str) -> float:
+    found = record.get(key)
+    return found if type(found) is float else float(str(record.get(key, f"no {key}")))
 
 
 def _link(args: dict[str, Any], key: str) -> int | None:
