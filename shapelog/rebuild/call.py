@@ -118,12 +118,13 @@ def checked_op(signature: Signature) -> internals.Op:
     for spec in signature.input_tensors:
         if spec.dtype not in DTYPES:
             raise CannotRebuild(f"{spec.dtype} tensors need more than a log holds")
-    for value in leaves(Opaque | Symbol, given):  # type: ignore[arg-type, var-annotated]
-        match value:
-            case Opaque(name) if name != "Generator":
-                raise CannotRebuild(f"it takes a {name}, of which a log holds only the type")
-            case Symbol(kind) if kind != "triton_dtype":
+    constants: list[Opaque | Symbol] = leaves(Opaque | Symbol, given)  # type: ignore[arg-type]
+    for value in constants:
+        if isinstance(value, Symbol):
+            if value.kind != "triton_dtype":
                 resolve_symbol(value)
+        elif value.type_name != "Generator":
+            raise CannotRebuild(f"it takes a {value.type_name}, of which a log holds only the type")
     return op
 
 
