@@ -37,7 +37,9 @@ def caveats_by_run(rows: pa.Table) -> dict[str, list[str]]:
     lists = rows["caveats"].combine_chunks()
     owners = places[pc.list_parent_indices(lists).to_numpy()]
     pairs = pa.table({"run": owners, "caveat": pc.list_flatten(lists)}).drop_null()
-    distinct = pairs.group_by("run").aggregate([("caveat", "distinct")]).to_pylist()
+    # A thread of Arrow's that still holds NumPy's memory as Python exits would abort the process.
+    by_run = pairs.group_by("run", use_threads=False)
+    distinct = by_run.aggregate([("caveat", "distinct")]).to_pylist()
     return {runs[row["run"]]: sorted(row["caveat_distinct"]) for row in distinct}
 
 

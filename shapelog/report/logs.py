@@ -175,7 +175,8 @@ def _roll_up(calls: CallTable) -> str:
 def _varying_sizes(selected: Selected) -> dict[str, list[str]]:
     """By model, the fields of `RunSizes` in which its selected runs differ."""
     counts = [(name, "count_distinct", pc.CountOptions("all")) for name in _RUN_HEADERS]
-    models = selected.rows.select(RunSizes._fields).group_by("model").aggregate(counts).to_pylist()
+    by_model = selected.rows.select(RunSizes._fields).group_by("model", use_threads=False)
+    models = by_model.aggregate(counts).to_pylist()
     varying = {
         row["model"]: [name for name in _RUN_HEADERS if row[f"{name}_count_distinct"] > 1]
         for row in models
