@@ -1,6 +1,6 @@
 """Walking an op's arguments and results: nested lists, tuples and dicts. Quicker than pytree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,5 +22,15 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
 def leaves(kind: type[T], tree: Any) -> list[T]:
     """The items of one type in nested lists, tuples and dictionaries."""
     found: list[T] = []
-    map_leaves(kind, found.append, tree)
+    _gather(kind, (tree,), found)
     return found
+
+
+def _gather(kind: type[T], items: Iterable[Any], found: list[T]) -> None:
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            _gather(kind, item, found)
+        elif isinstance(item, dict):
+            _gather(kind, item.values(), found)

@@ -1,8 +1,7 @@
 """The dispatch mode that counts signatures."""
 
-import functools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -37,7 +36,7 @@ from shapelog.capture.regions.modules import ModuleFinder
 from shapelog.capture.triton_launches import Launch, watching_launches
 from shapelog.core.ops import family_of
 from shapelog.core.ops.collective import COLLECTIVE
-from shapelog.core.run import IN_GRAPH, NOWHERE, Entry, Place, counted, joined_origins, main_device
+from shapelog.core.run import IN_GRAPH, NOWHERE, Entry, Origin, Place, joined_origins, main_device
 from shapelog.core.signature import PHASES, Mask, Signature
 from shapelog.core.signature.logs import Logs
 
@@ -114,9 +113,11 @@ class Recorder(internals.Mode):
         return {site: site.calls[1] for site in list(self.sites)}
 
     def entries(self) -> list[Entry]:
-        blank = functools.cache(Row.entry)
-        calls = self.tally().items()
-        entries = joined_origins(counted(blank(s.row), s.place, n) for s, n in calls if n)
+        origins: dict[Row, list[Origin]] = defaultdict(list)
+        for site, calls in self.tally().items():
+            if calls:
+                origins[site.row].append(Origin(*site.place, calls, None))
+        entries = joined_origins(row.entry_of(own) for row, own in origins.items())
         if not self._follows_places:
             entries = [replace(entry, origins=()) for entry in entries]
         if main_device(entries) == "cuda":  # libraries build models on `meta`, which is no work
@@ -226,7 +227,7 @@ class Recorder(internals.Mode):
         place = place or self.places.of_call(row.phase)
         if (site := row.sites.get(place)) is None:
             site = self.site_of(row, place)
-            if self.holdings is not None:
+            if self.holdings is not None and row.phase != "backward":  # which reads nothing new
                 self.holdings.note_inputs(inputs, place)
             if self.on_new_forward_site is not None and row.phase == "forward":
                 self.on_new_forward_site(inputs)

@@ -1,10 +1,10 @@
 """What the recorder counts in: a row for each signature, and a site for each place in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shapelog.core.ops import user_costs_json
-from shapelog.core.run import Entry, Place
+from shapelog.core.run import Entry, Origin, Place
 from shapelog.core.signature import Signature
 
 
@@ -28,6 +28,11 @@ class Row:
         return Entry(
             self.signature, self.phase, 0, user_costs=costs, tf32=self.tf32, launch=self.launch
         )
+
+    def entry_of(self, origins: list[Origin]) -> Entry:
+        """With the calls of these."""
+        count = sum(origin.count for origin in origins)
+        return replace(self.entry(), count=count, module=origins[0].module, origins=tuple(origins))
 
 
 @dataclass(slots=True, eq=False)
