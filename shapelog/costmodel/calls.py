@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -73,6 +73,7 @@ class Calls:
 
     rows: pa.Table
     parse: Parser
+    _encoded: dict[str, tuple[list, Array]] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return self.rows.num_rows
@@ -86,8 +87,11 @@ class Calls:
 
     def test(self, column: str, holds: Callable[[str], bool]) -> Array:
         """`holds` is asked once for each distinct text."""
-        passing = [text for text in pc.unique(self.rows[column]).to_pylist() if holds(text)]
-        return pc.is_in(self.rows[column], pa.array(passing, pa.string())).to_numpy()
+        if column not in self._encoded:
+            encoded = self.rows[column].combine_chunks().dictionary_encode(null_encoding="encode")
+            self._encoded[column] = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        texts, places = self._encoded[column]
+        return np.array([bool(holds(text)) for text in texts], bool)[places]
 
     def given(self, name: str) -> Array:
         """A number among the costs that the rows store, or NaN."""
