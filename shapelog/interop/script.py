@@ -1,8 +1,11 @@
 """A standalone script that makes the calls with torch alone, for bug reports."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+import torch
 
 from shapelog.core.caveats import Caveat
 from shapelog.core.ops.regions import PACK, is_backward
@@ -57,7 +60,10 @@ def _function_name(signature: Signature) -> str:
 
 def write(path: Path, items: Iterable[tuple[CallStats, str]]) -> None:
     names = []
-    with path.open("w", encoding="utf-8") as script:
+    with path.open("w", encoding="utf-8") as script, contextlib.ExitStack() as stack:
+        # Items are made as they are taken, from tensors too small to share between threads.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         script.write(_HEAD + TENSOR_FUNCTION)
         for stats, function in items:
             script.write(function)

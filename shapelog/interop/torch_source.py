@@ -240,7 +240,7 @@ def _survey(signature: Signature) -> dict[int, Tensor]:
     return {place: tensor for place, tensor in enumerate(tensors) if not tensor.is_meta}
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=128)
 def _logged_values(spec: TensorSpec) -> dict[str, Any]:
     """Values that follow the summary, and so have both of its extremes."""
     assert spec.summary is not None
