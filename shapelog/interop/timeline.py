@@ -7,7 +7,8 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from shapelog.interop.events import Event, dtype_of, grown
 from shapelog.interop.gpu_time import TracedKernel
@@ -19,6 +20,8 @@ _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _CATEGORIES = {*_OP_CATEGORIES, *_LAUNCH_CATEGORIES, *_GPU_CATEGORIES}
 DESCRIPTIONS = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs")  # of an op's call
+
+_shared_length = functools.lru_cache(1 << 16)(float)  # short ones repeat
 
 
 # A trace has millions of records. These keep only what is needed of each, and share what repeats.
@@ -41,6 +44,9 @@ class _Span:
     block: object = None
     device: str = ""
     parent: Event | None = None  # of a launch, if its thread has ops
+
+
+S = TypeVar("S", bound=_Op | _Span)
 
 
 class Timeline:
@@ -70,7 +76,7 @@ class Timeline:
         category = str(record.get("cat")).lower()
         if record.get("ph") != "X" or category not in _CATEGORIES:
             return
-        start, length = _time(record, "ts"), _time(record, "dur")
+        start, length = _time(record, "ts"), _shared_length(_time(record, "dur"))
         if not math.isfinite(start + length):
             raise ValueError("its ts or dur is not a finite number")
         name = sys.intern(expect(record.get("name"), str, "its name"))
@@ -122,7 +128,7 @@ class Timeline:
             if not any(isinstance(span, _Op) for span in spans):
                 continue
             open_ops: list[_Op] = []
-            for span in sorted(spans, key=_order):
+            for span in _in_order(spans):
                 # By its middle, since rounding can push a child's end just past its parent's.
                 middle = span.start + span.length / 2
                 while open_ops and open_ops[-1].start + open_ops[-1].length <= middle:
@@ -135,17 +141,17 @@ class Timeline:
                 else:
                     outermost.append(span)
                 open_ops.append(span)
-        self.root.children = sorted(outermost, key=_order)
+        self.root.children = _in_order(outermost)
 
     @functools.cached_property
     def _by_external_id(self) -> dict[int | None, _Op]:
         """Of the ops that share an id, the last one has it. Few traces need this."""
-        ops = (op for op in self.root.walk() if isinstance(op, _Op) and op.external_id)
-        return {op.external_id: op for op in sorted(ops, key=_order)}
+        ops = [op for op in self.root.walk() if isinstance(op, _Op) and op.external_id]
+        return {op.external_id: op for op in _in_order(ops)}
 
     def _attach(self) -> None:
         by_correlation = {span.correlation: span for span in self._launches if span.correlation}
-        for span in sorted(self._on_gpu, key=lambda span: span.start):
+        for span in sorted(self._on_gpu, key=attrgetter("start")):
             launch = by_correlation.get(span.correlation or 0)
             kernel = TracedKernel(
                 span.name, span.length, launch.name if launch else None, span.block
@@ -180,7 +186,13 @@ def _link(args: dict[str, Any], key: str) -> int | None:
     return found if isinstance(found, int) and found else None
 
 
-def _order(span: _Op | _Span) -> tuple:
-    if isinstance(span, _Op):
-        return span.start, False, -span.length, span.number
-    return span.start, True, -span.length
+def _in_order(spans: list[S]) -> list[S]:
+    """By start, then ops before launches, the longest first, and as in the file.
+
+    It sorts once for each, since a tuple for each span would take as much memory as the span.
+    """
+    spans.sort(key=lambda span: getattr(span, "number", 0))
+    spans.sort(key=attrgetter("length"), reverse=True)
+    spans.sort(key=lambda span: isinstance(span, _Span))
+    spans.sort(key=attrgetter("start"))
+    return spans
