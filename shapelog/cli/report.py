@@ -33,7 +33,7 @@ def report(
     if results is not None:
         saved = read_results(results)
         inputs.append(results)
-    selected = options.read_logs(logs, filters, "all", without=("versions", "source_digest"))
+    selected = options.read_logs(logs, filters, "all")
     prepare_output(out, [*inputs, *selected.files])
     place = "reference" if selected.path == reference_folder() else str(selected.path)
     given = {name.replace("_", "-"): text for name, text in filters.items() if text is not None}

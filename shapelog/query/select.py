@@ -106,6 +106,12 @@ class Selected:
         whole = replace(self, rows=apply_user_rules(self.path, rows))
         return float(whole.times.estimated_us @ whole.counts_per_step)
 
+    def whole_runs(self, runs: Sequence[str]) -> "Selected":
+        """All the calls of some of its runs, with their origins."""
+        columns = dict.fromkeys([*self.rows.column_names, "origins", "memory"])
+        rows = apply_user_rules(self.path, read_rows(self.path, list(columns), runs=runs))
+        return replace(self, rows=rows, has_all_calls=True)
+
     def call_stats(self) -> CallTable:
         """Each distinct signature once, the most called first."""
         calls = CallTable.of(self.path, self.rows, self.times)

@@ -50,7 +50,7 @@ def write_page(
         "runs": runs,
         "calls": calls,
         "patterns": fused,
-        "explanations": pack_explanations(selected, patterns),
+        "explanations": pack_explanations(selected),
         "results": pack_results(saved) if saved else None,
         "caveats": {caveat: caveat.sentence for caveat in Caveat},
         "lossyCaveats": bearing_on(Caveat, Bearing.LACKS_CALLS),

@@ -7,28 +7,30 @@ import pyarrow.compute as pc
 
 from shapelog.analysis.explaining import explanation_of
 from shapelog.core.cards import card_named
-from shapelog.query.select import Selected
+from shapelog.query.select import Selected, Selection, select_patterns
 
 _MOST_RUNS = 400
+_RUNS_AT_ONCE = 100  # whose origins are held
 _FEW_RUNS = 8  # among more than these, a run that has no source lines is not worth the wait
 
 
-def pack_explanations(selected: Selected, patterns: Selected | None) -> dict[str, Any]:
+def pack_explanations(selected: Selected) -> dict[str, Any]:
     """By run. Only a run on a known card has one."""
-    rows = selected.rows.select(["run", "gpu"]).append_column(
-        "has", selected.rows["origins"].is_valid()
-    )
-    runs = rows.group_by(["run", "gpu"], use_threads=False).aggregate([("has", "any")]).to_pylist()
-    wanted = [run for run in runs if run["has_any"] or len(runs) <= _FEW_RUNS]
-    names = [run["run"] for run in wanted if card_named(run["gpu"])][:_MOST_RUNS]
-    selected, patterns = _only(selected, *names), patterns and _only(patterns, *names)
-    return {
-        name: _packed(_only(selected, name), patterns and _only(patterns, name)) for name in names
-    }
+    runs = selected.rows.group_by(["run", "gpu"], use_threads=False).aggregate([]).to_pylist()
+    names = [run["run"] for run in runs if card_named(run["gpu"])][:_MOST_RUNS]
+    packed = {}
+    for start in range(0, len(names), _RUNS_AT_ONCE):
+        some = selected.whole_runs(names[start : start + _RUNS_AT_ONCE])
+        patterns = select_patterns(some, Selection())
+        for name in names[start : start + _RUNS_AT_ONCE]:
+            run = _only(some, name)
+            if len(runs) <= _FEW_RUNS or run.rows["origins"].null_count < len(run.rows):
+                packed[name] = _packed(run, patterns and _only(patterns, name))
+    return packed
 
 
-def _only(selected: Selected, *runs: str) -> Selected:
-    return replace(selected, rows=selected.rows.filter(pc.field("run").isin(runs or [""])))
+def _only(selected: Selected, run: str) -> Selected:
+    return replace(selected, rows=selected.rows.filter(pc.equal(selected.rows["run"], run)))
 
 
 def _packed(run: Selected, patterns: Selected | None) -> dict[str, Any]:
