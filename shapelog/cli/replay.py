@@ -176,7 +176,7 @@ def _explain(job: "Replay", results: Sequence["Result"]) -> None:
         note(printable(text))
     on_cpu = job.settings.device == "cpu"
     if left_out := {result.key for result in results if result.over_budget}:
-        needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget, 1):.2g}")
+        needed = float(f"{1.5 * max(job.seconds_needed, job.settings.budget_seconds, 1):.2g}")
         remedy = f"--budget {needed:.0f} includes them"
         if needed > _LONGEST_ADVISED_SECONDS:
             remedy = "choose fewer with --top or --where, or raise --budget"

@@ -417,3 +417,11 @@ def test_a_kernel_that_drops_a_sign_is_wrong(op, others, right, wrong):
     signature = call_of(op, X, *others)
     passes(judge(signature, right))
     is_wrong(judge(signature, wrong))
+
+
+def test_a_kernel_without_out_serves_a_call_that_has_one():
+    signature = call_of(aten.mm.out, X, X.clone(), out=X.clone())
+    passes(judge(signature, split_k))
+    passes(judge(signature, lambda a, b, out: out.copy_(split_k(a, b))))
+    is_wrong(judge(signature, lambda a, b: b @ a))
+    passes(judge(call_of(aten.add.out, X, X.clone(), out=X.clone()), lambda a, b: a + b))

@@ -39,7 +39,7 @@ def benchmark(
     overwrites: str | Sequence[str] = Settings.overwrites,
     on: str | None = Settings.on,
     in_process: bool = Settings.in_process,
-    budget: float = Settings.budget,
+    budget: float | None = Settings.budget,
     timeout: float = Settings.timeout,
     fail_slower: float | None = Settings.fail_slower,
     min_coverage: float | None = Settings.min_coverage,
@@ -85,6 +85,7 @@ def benchmark(
         in_process: Run in this process, so that a debugger can stop in a kernel. There is then no
             time-out, and a crash ends the process.
         budget: The seconds allowed for the whole replay. Calls that would not fit are skipped.
+            The default is 45, or 100 with `check_only`.
         timeout: The seconds, beyond its estimate, after which a call has hung.
         fail_slower: A gate, which trips if a row is slower by more than this percentage.
         min_coverage: A gate, which trips unless each implementation was compared on this share of

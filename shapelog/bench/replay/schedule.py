@@ -47,7 +47,7 @@ class Schedule:
         """For each signature, its place among the replay's and what was found."""
         replay, signatures = self._replay, self._replay.signatures
         untimed: dict[int, Findings | None] = dict.fromkeys(range(len(signatures)))
-        seconds = replay.settings.budget
+        seconds = replay.settings.budget_seconds
         if not replay.settings.check_only:
             budget = Budget(seconds, list(map(self._timing_cost, signatures)), len(replay.impls))
             for place, signature in enumerate(signatures):

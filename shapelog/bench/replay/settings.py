@@ -54,8 +54,12 @@ class Settings:
     in_process: bool = _flag(
         False, "--in-process", "Run without workers, for pdb, ncu and compute-sanitizer."
     )
-    budget: float = _flag(
-        45.0, "--budget", "Allow this much time for the whole replay.", "SECONDS", least=0
+    budget: float | None = _flag(
+        None,
+        "--budget",
+        "Allow this much time for the whole replay. The default is 45, or 100 with --check-only.",
+        "SECONDS",
+        least=0,
     )
     timeout: float = _flag(
         60.0, "--timeout", "Fail a call that is silent for this long.", "SECONDS", least=0.001
@@ -111,6 +115,13 @@ class Settings:
             find_card(self.on)
         if self.timer not in TIMER_CHOICES:
             raise unknown("timer", self.timer, TIMER_CHOICES)
+
+    @property
+    def budget_seconds(self) -> float:
+        """Checks stop when they are done, but timing takes the time that it is given."""
+        if self.budget is None:
+            return 100 if self.check_only else 45
+        return self.budget
 
     @property
     def least_effect(self) -> float:

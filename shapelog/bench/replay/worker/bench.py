@@ -53,6 +53,7 @@ from shapelog.process.workers.imports import imported_files
 from shapelog.rebuild.bound import Call
 from shapelog.rebuild.call import op_of
 from shapelog.rebuild.devices import is_out_of_memory, lacks_kernel
+from shapelog.rebuild.out_forms import without_out
 from shapelog.rebuild.reduce import Reduction, reductions
 from shapelog.rebuild.resolve import CannotRebuild, resolve_dtype
 from shapelog.rebuild.triton_op import InductorOp, TritonOp
@@ -161,6 +162,7 @@ class Bench:
         obstacles = [each.obstacle() for each in list(self._implementations.values())[1:]]
         if obstacles and all(obstacles):  # the baseline alone would tell nothing
             raise Refused(obstacles[0])
+        signature = self._as_taken(signature)
         case = Case(signature, self.impls, self._implementation, self.settings, self._patches)
         op = op_of(signature)
         if isinstance(op, InductorOp):
@@ -171,6 +173,11 @@ class Bench:
             raise Refused(f"needs {signature.device}")
         case.build(attempt, inputs)
         self.case = case
+
+    def _as_taken(self, signature: Signature) -> Signature:
+        """Compiled code gives its GEMMs an `out`, which most kernels make for themselves."""
+        takes_out = all(each.takes_out for each in self._implementations.values())
+        return signature if takes_out else without_out(signature)
 
     def _aim_at(self, signature: Signature, scope: Scope) -> None:
         self._triton.aim_at(scope)
@@ -246,7 +253,7 @@ class Bench:
         self._unload()
         self._aim_at(signature, scope)
         self._implementation(index).in_training = signature.in_training
-        return rehearse(self._triton, signature, run)
+        return rehearse(self._triton, self._as_taken(signature), run)
 
     def reductions(self, signature: Signature) -> list[Reduction]:
         return reductions(signature)

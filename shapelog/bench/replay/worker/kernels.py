@@ -56,6 +56,7 @@ class Implementation(abc.ABC):
         self.matches_attention = False
         self.in_training = False  # whether a model made the current call as it trained
         self.overwrites = False  # whether it may destroy some inputs
+        self.takes_out = True  # whether it can be given a tensor to write its result to
 
     def bind(self, call: Call, device: str) -> Kernel:
         """Raises `Refused` if it cannot serve this call."""
@@ -159,6 +160,7 @@ class UserFunction(Implementation):
         super().__init__(impl)
         self.function = user_function(impl.target)
         self._keywords: set[str] = set()  # that the latest call sets
+        self.takes_out = _may_take(self.function, "out")
 
     def _bind(self, call: Call, device: str) -> Kernel:
         if isinstance(call.op, RegionOp):
@@ -257,6 +259,14 @@ def _accepts(function: Callable, /, *args: Any, **kwargs: Any) -> bool:
         inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError):  # a built-in may have no signature
         return False
+    return True
+
+
+def _may_take(function: Callable, keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in may have no signature
     return True
 
 
