@@ -42,7 +42,7 @@ _RUN_COLUMNS = (
 )
 
 # What a note says of the runs that it applies to. `{}` stands for those runs.
-_TRAINING = "the estimate is less certain for {}, as the cost model was fitted to no training step"
+_TRAINING = "the estimate's interval is wide for {}, as the cost model saw no training step"
 _DATASHEET = "the interval is wide for {} on a card that is known only by its datasheet"
 _LACKS_DTYPE = "a card has no rate for the dtype of some GEMMs in {}, so they get its bf16 rate"
 _LAUNCH_BOUND = (
