@@ -153,7 +153,9 @@ def plain_timer(calls: Sequence[CallStats], *functions: str) -> Iterator[Outcome
                 with Worker(server) as worker:
                     worker.call(*user_imports([]))
                     shapes = [tensor.shape for tensor in call.signature.input_tensors]
-                    medians.append(worker.call("bench_verdicts:timer_median", function, shapes))
+                    medians.append(
+                        worker.call("scripts.bench.verdicts:timer_median", function, shapes)
+                    )
             yield Outcome(stats.unpaired(medians[:1], medians[1:], Settings().least_effect).verdict)
 
 

@@ -193,7 +193,7 @@ def simulated_server(card: str, libraries: list[str]) -> Iterator[Any]:
 def in_worker(worker: Worker, function: Callable, *args: Any) -> Any:
     if worker.pid is None:
         worker.call(*user_imports([]))
-    return worker.call(f"check_host_code:{function.__name__}", *args, timeout=600)
+    return worker.call(f"scripts.validate.host_code:{function.__name__}", *args, timeout=600)
 
 
 def in_workers(server: Any, function: Callable, items: list) -> list[Finding]:
