@@ -72,6 +72,8 @@ def events_of(path: Path) -> defaultdict[str, list[Event]]:
 def count_trace(path: Path) -> Counted:
     events, counted = events_of(path), Counted()
     ops = events["cpu_op"] + events["operator"]
+    for op in ops:  # a log leaves out the number that Inductor gives each kernel
+        op["name"] = re.sub(r"^(triton_\w+_fused\w*)_\d+$", r"\1", op["name"])
     compared, any_op = Outermost(ops, COMPARED), Outermost(ops, ANY_OP)
     counted.calls.update(op["name"] for spans in compared.by_thread.values() for op in spans)
     by_id = {op["args"].get("External id"): op for op in ops}
@@ -97,7 +99,7 @@ def count_log(rows: list[dict[str, Any]]) -> tuple[Counted, set[str]]:
     for row in rows:
         us = (row["measured_us"] or 0) * row["count"]
         namespace, name = row["op"].split(".")[:2]
-        name = name if namespace == "triton" else f"{namespace}::{name}"
+        name = name if namespace in ("triton", "inductor") else f"{namespace}::{name}"
         counted.total_us += us
         if "kernel-only" in row["caveats"]:
             continue
