@@ -88,8 +88,7 @@ class Calls:
     def test(self, column: str, holds: Callable[[str], bool]) -> Array:
         """`holds` is asked once for each distinct text."""
         if column not in self._encoded:
-            encoded = self.rows[column].combine_chunks().dictionary_encode(null_encoding="encode")
-            self._encoded[column] = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+            self._encoded[column] = codes(self.rows[column])
         texts, places = self._encoded[column]
         return np.array([bool(holds(text)) for text in texts], bool)[places]
 
@@ -167,8 +166,8 @@ def allow_tf32(rows: pa.Table) -> Array:
 
 
 def codes(column: pa.ChunkedArray) -> tuple[list[str], Array]:
-    """The distinct texts of a column without nulls, and each row's place among them."""
-    encoded = column.combine_chunks().dictionary_encode()
+    """The distinct texts of a column, with any null, and each row's place among them."""
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
